@@ -1,0 +1,3 @@
+//! Event syntax and names, as perf spells them.
+
+#![no_std]

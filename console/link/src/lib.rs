@@ -1,0 +1,3 @@
+//! The protocol between a bareperf machine and its host.
+
+#![no_std]

@@ -1,0 +1,3 @@
+//! The measuring commands and their output.
+
+#![no_std]

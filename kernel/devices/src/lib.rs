@@ -1,0 +1,3 @@
+//! Screen, keyboard and USB storage of a real PC.
+
+#![no_std]

@@ -1,0 +1,3 @@
+//! As much of Linux as ordinary programs need.
+
+#![no_std]

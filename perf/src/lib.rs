@@ -1,0 +1,3 @@
+//! A perf event core for kernels: scheduling, multiplexing, rings and tracepoints.
+
+#![no_std]

@@ -1,0 +1,1 @@
+//! A register-level model of Intel's core PMU.

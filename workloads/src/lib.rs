@@ -1,0 +1,1 @@
+//! Small programs with known answers.

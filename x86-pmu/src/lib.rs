@@ -1,0 +1,3 @@
+//! A driver for Intel's core PMU and PEBS.
+
+#![no_std]
