@@ -1,3 +1,18 @@
 //! The protocol between a bareperf machine and its host.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`bundle`] | What a machine is asked to do, and the files that it needs |
+//! | [`message`] | What the two ends say while it does so, as a stream of checksummed frames |
+//! | [`words`] | How a line of text becomes a command, which both ends must agree on |
+//!
+//! Nothing here does I/O or reads a clock. Each end feeds bytes in and takes bytes out, and only
+//! the host keeps time, so an idle machine has no timer running.
 
 #![no_std]
+
+extern crate alloc;
+
+pub mod bundle;
+pub mod message;
+pub mod words;

@@ -1,0 +1,136 @@
+//! What the host and the machine say to each other.
+//!
+//! Each direction is a stream of frames. A frame is its body's length and checksum, four bytes
+//! each, then the body: a message in postcard's encoding, followed by the message's data, as it
+//! is. Data is never searched for a delimiter, so a program's output cannot pass for a message, and
+//! sending it costs the machine one copy and one XXH64, under an instruction a byte.
+
+use alloc::vec::Vec;
+use serde::{Deserialize, Serialize};
+use twox_hash::XxHash64;
+
+/// The most data that either end puts in a message, [`ToMachine::Request`] apart.
+pub const CHUNK: usize = 64 << 10;
+
+/// The longest frame, and so the longest manifest that a running machine takes.
+pub const MAX_FRAME: usize = 16 << 20;
+
+const HEADER: usize = 8;
+
+/// A message from the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToMachine {
+    /// The data is a bundle's header. Not sent to a machine that booted with its orders.
+    Request,
+    /// The data is the next part of the files that the machine asked for.
+    Upload,
+    /// The data answers [`ToHost::NeedInput`]. None means that standard input has ended.
+    Input,
+    /// The data was typed at the prompt. None means that nothing more will be.
+    Keys,
+    /// Ctrl-C.
+    Interrupt,
+    /// Nobody reads standard output any more.
+    OutputClosed,
+}
+
+/// A message from the machine. The first three keep their encoding in every version, so that a
+/// machine can tell a host of another release why it will not go on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToHost<'a> {
+    /// The data is for standard output.
+    Stdout,
+    /// The data is for standard error.
+    Stderr,
+    /// Everything has been done and sent. This is the exit status.
+    Exit(u8),
+    /// The machine lacks the contents of these entries of the manifest.
+    Want(Vec<u32>),
+    /// The machine has its files and is running its orders.
+    Started,
+    /// A program is waiting for standard input.
+    NeedInput,
+    /// A file begins.
+    Create {
+        /// Names the file in later messages.
+        file: u32,
+        /// One of the manifest's `outputs` or `get` paths.
+        name: &'a str,
+        /// If `name` is a directory, the file's path below it; otherwise empty.
+        below: &'a str,
+        /// Whether the file may be run.
+        executable: bool,
+    },
+    /// The data belongs in a file.
+    Write {
+        /// Which file.
+        file: u32,
+        /// Where in it.
+        offset: u64,
+    },
+    /// This file is whole.
+    Finish(u32),
+    /// This file will never be whole.
+    Abandon(u32),
+}
+
+/// Why a stream of frames cannot be followed any further.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A frame has an impossible length or the wrong checksum.
+    #[error("a message on the link is damaged")]
+    Damaged,
+    /// A frame is intact, but holds no message of this version.
+    #[error("the other end of the link sent a message that this release does not know")]
+    Unknown,
+}
+
+fn checksum(body: &[u8]) -> [u8; 4] {
+    (XxHash64::oneshot(0, body) as u32).to_le_bytes()
+}
+
+/// Appends the frame for `message` and its `data` to `out`.
+pub fn encode(message: &impl Serialize, data: &[u8], out: &mut Vec<u8>) {
+    let start = out.len();
+    out.extend_from_slice(&[0; HEADER]);
+    *out = postcard::to_extend(message, core::mem::take(out)).expect("postcard encodes every message");
+    out.extend_from_slice(data);
+    let (header, body) = out[start..].split_at_mut(HEADER);
+    header[..4].copy_from_slice(&(body.len() as u32).to_le_bytes());
+    header[4..].copy_from_slice(&checksum(body));
+}
+
+/// Cuts a stream into messages, however it was split on the way.
+#[derive(Debug, Default)]
+pub struct Decoder {
+    buffer: Vec<u8>,
+    consumed: usize,
+}
+
+impl Decoder {
+    /// Adds the next bytes of the stream.
+    pub fn feed(&mut self, bytes: &[u8]) {
+        self.buffer.drain(..core::mem::take(&mut self.consumed));
+        self.buffer.extend_from_slice(bytes);
+    }
+
+    /// Takes the next message and its data, if all of it has come.
+    pub fn take<'a, M: Deserialize<'a>>(&'a mut self) -> Result<Option<(M, &'a [u8])>, Error> {
+        let Some((&[a, b, c, d, ref sum @ ..], rest)) =
+            self.buffer[self.consumed..].split_first_chunk::<HEADER>()
+        else {
+            return Ok(None);
+        };
+        let length = u32::from_le_bytes([a, b, c, d]) as usize;
+        if length > MAX_FRAME {
+            return Err(Error::Damaged);
+        }
+        let Some(body) = rest.get(..length) else { return Ok(None) };
+        if checksum(body) != *sum {
+            return Err(Error::Damaged);
+        }
+        self.consumed += HEADER + length;
+        postcard::take_from_bytes(body).map(Some).map_err(|_| Error::Unknown)
+    }
+}
