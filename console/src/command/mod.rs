@@ -1,0 +1,199 @@
+//! Command lines. Parsing needs no machine, so the host does it too: to refuse a bad line before
+//! it boots, and to learn which files go in and which come back.
+
+mod options;
+mod scan;
+mod table;
+
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::fmt::Write;
+
+pub(crate) use options::{ALL_REGISTERS, Format, SortKey, Target};
+pub use options::{Record, Report, Stat, Trace};
+pub use scan::ParseError;
+pub(crate) use scan::nearest;
+pub use table::{COMMANDS, CommandSpec, OptionSpec, Value};
+
+use crate::machine::Topic;
+
+pub(crate) const TOPICS: [(&str, Topic); 5] = [
+    ("machine", Topic::Machine),
+    ("pmu", Topic::Pmu),
+    ("memory", Topic::Memory),
+    ("stacks", Topic::Stacks),
+    ("interrupts", Topic::Interrupts),
+];
+
+/// A parsed command line.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Command {
+    /// `stat`.
+    Stat(Stat),
+    /// `record`.
+    Record(Record),
+    /// `report`. The host can run it with [`report`](crate::report()).
+    Report(Report),
+    /// `trace`.
+    Trace(Trace),
+    /// `list`, with its patterns.
+    List(Vec<String>),
+    /// `info`, with its topic.
+    Info(Option<Topic>),
+    /// `selftest`.
+    Selftest {
+        /// The tests to run; none means all.
+        names: Vec<String>,
+        /// Only name them.
+        list: bool,
+    },
+    /// `run`, with the program and its arguments.
+    Run(Vec<String>),
+    /// `ls`, with its paths.
+    Ls(Vec<String>),
+    /// `help`, or any command with `--help`. The host can print it with [`help`].
+    Help(Option<&'static str>),
+    /// `reboot`.
+    Reboot,
+    /// `poweroff`.
+    Poweroff,
+}
+
+impl Command {
+    /// Parses a command's words. A leading `perf` is skipped, and no words at all mean `help`.
+    ///
+    /// # Errors
+    /// The command, an option or a value is wrong. Events are checked later, by the machine.
+    pub fn parse(words: &[impl AsRef<str>]) -> Result<Self, ParseError> {
+        let words: Vec<String> = words.iter().map(|word| word.as_ref().into()).collect();
+        let first = usize::from(words.first().is_some_and(|word| word.eq_ignore_ascii_case("perf")));
+        if words.get(first).is_none_or(|word| word == "-h" || word == "--help") {
+            return Ok(Self::Help(None));
+        }
+        let spec = find_command(&words, first)?;
+        let scanned = scan::scan(spec, &words, first + 1)?;
+        if scanned.wants_help {
+            return Ok(Self::Help(Some(spec.name)));
+        }
+        let most =
+            if spec.operands.contains("...") { usize::MAX } else { usize::from(!spec.operands.is_empty()) };
+        if let Some(&extra) = scanned.operands.get(most) {
+            let hint = if spec.name == "report" { "; name the profile with -i" } else { "" };
+            return Err(ParseError::new(
+                &words,
+                extra,
+                format!("{} does not take this word{hint}", spec.name),
+            ));
+        }
+        let operand = scanned.operands.first().copied();
+        let operands: Vec<String> = scanned.operands.iter().map(|&at| words[at].clone()).collect();
+        let lacks = |what: &str| ParseError::new(&words, first, format!("{} needs {what}", spec.name));
+        Ok(match spec.name {
+            "stat" => Self::Stat(Stat::parse(&scanned, operands)?),
+            "record" => Self::Record(Record::parse(&scanned, operands, &words[first..])?),
+            "report" => Self::Report(Report::parse(&scanned)?),
+            "trace" if scanned.find("event").is_none() => {
+                return Err(lacks("-e with the tracepoints to print; `list tracepoint` names them"));
+            }
+            "trace" => Self::Trace(Trace::parse(&scanned, operands)?),
+            "list" => Self::List(operands),
+            "info" => Self::Info(operand.map(|at| find_topic(&words, at)).transpose()?),
+            "selftest" => Self::Selftest { names: operands, list: scanned.find("list").is_some() },
+            "run" if operands.is_empty() => return Err(lacks("a program")),
+            "run" => Self::Run(operands),
+            "ls" => Self::Ls(operands),
+            "reboot" => Self::Reboot,
+            "poweroff" => Self::Poweroff,
+            _ => Self::Help(operand.map(|at| find_command(&words, at)).transpose()?.map(|spec| spec.name)),
+        })
+    }
+
+    fn target(&self) -> Option<&Target> {
+        match self {
+            Self::Stat(Stat { target, .. })
+            | Self::Record(Record { target, .. })
+            | Self::Trace(Trace { target, .. }) => Some(target),
+            _ => None,
+        }
+    }
+
+    /// The program and its arguments, which are always the last words of the line. May be empty.
+    pub fn program(&self) -> &[String] {
+        match self {
+            Self::Run(program) => program,
+            _ => self.target().map_or(&[], |target| &target.program),
+        }
+    }
+
+    /// The file that the command itself reads, as it was typed.
+    pub fn input(&self) -> Option<&str> {
+        match self {
+            Self::Stat(stat) => stat.baseline.as_deref(),
+            Self::Report(report) => Some(&report.input),
+            _ => None,
+        }
+    }
+
+    /// The file that the command itself writes, as it will be given to [`Io::create`](crate::Io::create).
+    pub fn output(&self) -> Option<&str> {
+        match self {
+            Self::Report(report) => report.flamegraph.as_deref(),
+            _ => self.target()?.output.as_deref(),
+        }
+    }
+
+    /// The text of each `-e` option.
+    pub fn event_lists(&self) -> &[String] {
+        self.target().map_or(&[], |target| &target.events)
+    }
+}
+
+fn find_command(words: &[String], at: usize) -> Result<&'static CommandSpec, ParseError> {
+    let name = words[at].to_ascii_lowercase();
+    COMMANDS.iter().find(|spec| spec.name == name).ok_or_else(|| {
+        let hint = match nearest(&name, COMMANDS.iter().map(|spec| spec.name)) {
+            Some(near) => format!("did you mean `{near}`?"),
+            None => "`help` lists the commands, and `run` starts a program".into(),
+        };
+        ParseError::new(words, at, format!("there is no command `{}`; {hint}", words[at]))
+    })
+}
+
+fn find_topic(words: &[String], at: usize) -> Result<Topic, ParseError> {
+    let found = TOPICS.iter().find(|(name, _)| name.eq_ignore_ascii_case(&words[at]));
+    found.map(|&(_, topic)| topic).ok_or_else(|| {
+        ParseError::new(words, at, format!("info knows {}", TOPICS.map(|(name, _)| name).join(", ")))
+    })
+}
+
+/// The text of `help`, or of `help COMMAND`.
+pub fn help(command: Option<&str>) -> String {
+    let mut text = String::new();
+    let Some(spec) = COMMANDS.iter().find(|spec| Some(spec.name) == command) else {
+        text.push_str("Commands:\n");
+        for spec in COMMANDS {
+            let _ = writeln!(text, "  {:10}{}", spec.name, spec.summary);
+        }
+        text.push_str("At the prompt and in scripts, `&` after a command runs it in the background. Also:\n");
+        text.push_str("  jobs      list the background commands\n  wait      wait until they have ended\n");
+        text.push_str("  exit      leave the prompt\n");
+        return text + "\nTry `stat -- triad`, or `help stat` for its options.\n";
+    };
+    let options = if spec.options.is_empty() { "" } else { " [OPTION...]" };
+    let usage = format!("{}{options} {}", spec.name, spec.operands);
+    let _ = writeln!(text, "Usage: {}\n  {}", usage.trim_end(), spec.summary);
+    if !spec.options.is_empty() {
+        text.push('\n');
+    }
+    for option in spec.options {
+        let short = option.short.map(|letter| format!("-{letter},")).unwrap_or_default();
+        let long = match option.value {
+            Value::None => option.long.into(),
+            Value::Required(name) => format!("{} {name}", option.long),
+            Value::Optional(name) => format!("{}[={name}]", option.long),
+        };
+        let _ = writeln!(text, "  {short:4}--{long:21}{}", option.help);
+    }
+    text
+}

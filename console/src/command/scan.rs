@@ -1,0 +1,183 @@
+//! Splits a command's words into options and operands, by perf's rules: letters may be clustered,
+//! a value may share its option's word, a long name may be cut short while it stays unique, and
+//! the first operand ends the options of a command that runs a program.
+
+use alloc::format;
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+use core::fmt;
+
+use super::table::{CommandSpec, OptionSpec, Value};
+
+/// A command line that makes no sense. It prints as the cause, the line, and marks under the
+/// word at fault.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ParseError {
+    /// What is wrong.
+    pub cause: String,
+    /// The index of the word at fault.
+    pub word: usize,
+    words: Vec<String>,
+}
+
+impl ParseError {
+    pub(super) fn new(words: &[String], word: usize, cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), word, words: words.to_vec() }
+    }
+}
+
+impl fmt::Display for ParseError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.cause)?;
+        let Some(word) = self.words.get(self.word) else { return Ok(()) };
+        let indent: usize = self.words[..self.word].iter().map(|word| word.chars().count() + 1).sum();
+        let marks = "^".repeat(word.chars().count().max(1));
+        write!(f, "\n  {}\n  {}{marks}", self.words[..=self.word].join(" "), " ".repeat(indent))
+    }
+}
+
+impl core::error::Error for ParseError {}
+
+/// One option as it was given.
+#[derive(Clone, Copy)]
+pub(super) struct Given<'a> {
+    pub long: &'static str,
+    /// Empty if there is none.
+    pub value: &'a str,
+    word: usize,
+    words: &'a [String],
+}
+
+impl Given<'_> {
+    pub fn error(&self, cause: impl fmt::Display) -> ParseError {
+        ParseError::new(self.words, self.word, format!("--{} {cause}", self.long))
+    }
+
+    /// The value as `read` understands it, or an error that says what was `wanted`.
+    pub fn read<T>(&self, wanted: &str, read: impl FnOnce(&str) -> Option<T>) -> Result<T, ParseError> {
+        read(self.value.trim()).ok_or_else(|| self.error(format!("needs {wanted}, not `{}`", self.value)))
+    }
+}
+
+pub(super) struct Scanned<'a> {
+    pub options: Vec<Given<'a>>,
+    /// The indices of the operands.
+    pub operands: Vec<usize>,
+    pub wants_help: bool,
+}
+
+impl Scanned<'_> {
+    pub fn find(&self, long: &str) -> Option<&Given<'_>> {
+        self.options.iter().rfind(|given| given.long == long)
+    }
+
+    /// Refuses `long` together with any of `others`.
+    pub fn exclude(&self, long: &str, others: &[&str]) -> Result<(), ParseError> {
+        match (self.find(long), others.iter().find(|other| self.find(other).is_some())) {
+            (Some(given), Some(other)) => Err(given.error(format!("cannot be used with --{other}"))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses `long` without one of `others`.
+    pub fn require(&self, long: &str, others: &[&str]) -> Result<(), ParseError> {
+        match self.find(long) {
+            Some(given) if others.iter().all(|other| self.find(other).is_none()) => {
+                Err(given.error(format!("needs --{}", others.join(" or --"))))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Scans `words` from index `first` on.
+pub(super) fn scan<'a>(
+    command: &CommandSpec,
+    words: &'a [String],
+    first: usize,
+) -> Result<Scanned<'a>, ParseError> {
+    let mut scanned = Scanned { options: Vec::new(), operands: Vec::new(), wants_help: false };
+    let mut rest = first..words.len();
+    while let Some(at) = rest.next() {
+        let word = words[at].as_str();
+        let fail = |cause: String| ParseError::new(words, at, cause);
+        let mut push = |option: &OptionSpec, attached: Option<&'a str>| {
+            let (word, value) = match (option.value, attached) {
+                (Value::None, Some(_)) => return Err(fail(format!("--{} takes no value", option.long))),
+                (Value::Required(name), None) => {
+                    let next = rest.next().filter(|&next| words[next] != "--");
+                    let next = next.ok_or_else(|| fail(format!("--{} needs {name}", option.long)))?;
+                    (next, words[next].as_str())
+                }
+                (_, value) => (at, value.unwrap_or_default()),
+            };
+            scanned.options.push(Given { long: option.long, value, word, words });
+            Ok(())
+        };
+        if word == "--" {
+            break;
+        } else if word == "-h" || word == "--help" {
+            scanned.wants_help = true;
+        } else if let Some(long) = word.strip_prefix("--") {
+            let (name, value) =
+                long.split_once('=').map_or((long, None), |(name, value)| (name, Some(value)));
+            push(find_long(command, name).map_err(fail)?, value)?;
+        } else if let Some(letters) = word.strip_prefix('-').filter(|letters| !letters.is_empty()) {
+            for (index, letter) in letters.char_indices() {
+                let option = command.options.iter().find(|option| option.short == Some(letter));
+                let option = option.ok_or_else(|| fail(unknown(command, &format!("-{letter}"))))?;
+                if option.value != Value::None {
+                    push(option, Some(&letters[index + 1..]).filter(|value| !value.is_empty()))?;
+                    break;
+                }
+                push(option, None)?;
+            }
+        } else {
+            scanned.operands.push(at);
+            if command.operands.contains("PROGRAM") {
+                break;
+            }
+        }
+    }
+    scanned.operands.extend(rest);
+    Ok(scanned)
+}
+
+fn find_long(command: &CommandSpec, name: &str) -> Result<&'static OptionSpec, String> {
+    let name = name.to_ascii_lowercase();
+    if let Some(exact) = command.options.iter().find(|option| option.long == name) {
+        return Ok(exact);
+    }
+    let matches: Vec<_> = command.options.iter().filter(|option| option.long.starts_with(&name)).collect();
+    match matches[..] {
+        [only] => Ok(only),
+        [first, second, ..] => Err(format!("--{name} could be --{} or --{}", first.long, second.long)),
+        [] => Err(match nearest(&name, command.options.iter().map(|option| option.long)) {
+            Some(near) => format!("{} has no option --{name}; did you mean --{near}?", command.name),
+            None => unknown(command, &format!("--{name}")),
+        }),
+    }
+}
+
+fn unknown(command: &CommandSpec, option: &str) -> String {
+    format!("{0} has no option {option}; `help {0}` lists its options", command.name)
+}
+
+/// The name that `typed` is most likely a slip for.
+pub(crate) fn nearest<'a>(typed: &str, names: impl Iterator<Item = &'a str>) -> Option<String> {
+    let typed: Vec<u8> = typed.bytes().take(64).collect();
+    let distance = |name: &str| {
+        let mut row: Vec<usize> = (0..=typed.len()).collect();
+        for letter in name.bytes() {
+            let mut diagonal = row[0];
+            row[0] += 1;
+            for (at, &other) in typed.iter().enumerate() {
+                let best = (diagonal + usize::from(letter != other)).min(row[at] + 1).min(row[at + 1] + 1);
+                diagonal = core::mem::replace(&mut row[at + 1], best);
+            }
+        }
+        row[typed.len()]
+    };
+    let (distance, name) = names.map(|name| (distance(name), name)).min()?;
+    (distance <= 2 && distance < name.len()).then(|| name.to_string())
+}

@@ -1,0 +1,173 @@
+//! Every command and option, once. The parser, `help` and shell completions all read this table.
+
+/// A command.
+#[derive(Debug)]
+pub struct CommandSpec {
+    /// The word that names it.
+    pub name: &'static str,
+    /// What follows its options.
+    pub operands: &'static str,
+    /// What it does.
+    pub summary: &'static str,
+    /// Its options.
+    pub options: &'static [OptionSpec],
+}
+
+/// An option of a command.
+#[derive(Debug)]
+pub struct OptionSpec {
+    /// Its letter.
+    pub short: Option<char>,
+    /// Its name, without the dashes.
+    pub long: &'static str,
+    /// Whether it takes a value.
+    pub value: Value,
+    /// What it does.
+    pub help: &'static str,
+}
+
+/// The value of an option, with the word that stands for it in `help`. A path is `FILE`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Value {
+    /// It takes none.
+    None,
+    /// It needs one.
+    Required(&'static str),
+    /// It may have one, in the same word.
+    Optional(&'static str),
+}
+
+/// `short` is `'-'` for an option with no letter.
+const fn option(short: char, long: &'static str, value: Value, help: &'static str) -> OptionSpec {
+    OptionSpec { short: if short == '-' { None } else { Some(short) }, long, value, help }
+}
+
+const fn flag(short: char, long: &'static str, help: &'static str) -> OptionSpec {
+    option(short, long, Value::None, help)
+}
+
+const fn valued(short: char, long: &'static str, value: &'static str, help: &'static str) -> OptionSpec {
+    option(short, long, Value::Required(value), help)
+}
+
+const EVENT: OptionSpec = valued('e', "event", "EVENTS", "events, as `list` names them; may be repeated");
+const ALL_CPUS: OptionSpec = flag('a', "all-cpus", "measure everything on every CPU");
+const CPU: OptionSpec = valued('C', "cpu", "CPUS", "measure everything on these CPUs, such as 0,2-3");
+const NO_INHERIT: OptionSpec = flag('i', "no-inherit", "leave out the program's other threads and children");
+const ALL_USER: OptionSpec = flag('-', "all-user", "measure user code only");
+const ALL_KERNEL: OptionSpec = flag('-', "all-kernel", "measure kernel code only");
+const MUX: OptionSpec = valued('-', "mux-interval", "MS", "time between rotations of waiting events");
+const PAGES: OptionSpec =
+    valued('m', "mmap-pages", "PAGES", "size of each CPU's ring, in pages or as 512K, 4M");
+
+const STAT: &[OptionSpec] = &[
+    EVENT,
+    ALL_CPUS,
+    CPU,
+    NO_INHERIT,
+    ALL_USER,
+    ALL_KERNEL,
+    MUX,
+    flag('A', "no-aggr", "with -a or -C, one line for each CPU"),
+    flag('-', "per-thread", "one line for each thread"),
+    flag('d', "detailed", "add cache events; twice for more, three times for all"),
+    flag('n', "null", "count nothing, only time the program"),
+    valued('r', "repeat", "N", "run N times, and show the mean and its error"),
+    valued('I', "interval-print", "MS", "show the counts of every MS milliseconds"),
+    valued('x', "field-separator", "SEP", "print fields with SEP between them"),
+    flag('j', "json-output", "print one JSON object a line"),
+    valued('o', "output", "FILE", "print to FILE instead of standard error"),
+    flag('-', "no-big-num", "print no commas in numbers"),
+    flag('-', "no-scale", "do not scale the counts of events that had to wait"),
+    flag('-', "exact", "run once for each set of events that fits, and scale nothing"),
+    flag('-', "explain", "show which counter each event gets, and why one has to wait"),
+    flag('-', "interrupts", "show the interrupts and SMIs that fell in the run"),
+    valued('-', "baseline", "FILE", "fail if a count has grown since this saved -j result"),
+    valued('-', "tolerance", "PCT", "growth that --baseline allows, in percent (default 0)"),
+];
+
+const RECORD: &[OptionSpec] = &[
+    EVENT,
+    ALL_CPUS,
+    CPU,
+    NO_INHERIT,
+    ALL_USER,
+    ALL_KERNEL,
+    MUX,
+    PAGES,
+    valued('c', "count", "N", "take a sample every N events"),
+    valued('F', "freq", "HZ", "take about HZ samples a second (default 4000), or `max`"),
+    valued('-', "max-sample-rate", "HZ", "throttle above HZ samples a second (default 100000)"),
+    valued('o', "output", "FILE", "write the profile to FILE (default perf.data)"),
+    flag('g', "callchain", "record call chains through frame pointers"),
+    valued('-', "call-graph", "MODE", "record call chains: fp, or dwarf[,STACK BYTES]"),
+    flag('d', "data", "record data addresses and sources"),
+    flag('W', "weight", "record latencies"),
+    flag('-', "phys-data", "record physical data addresses"),
+    flag('-', "data-page-size", "record the page size of data addresses"),
+    flag('-', "code-page-size", "record the page size of code addresses"),
+    option('I', "intr-regs", Value::Optional("REGS"), "record the interrupted registers, such as AX,BX"),
+    option('-', "user-regs", Value::Optional("REGS"), "record the program's registers"),
+    flag('T', "timestamp", "record times (always on)"),
+    flag('P', "period", "record the period in every sample"),
+    flag('R', "raw-samples", "record raw data"),
+    flag('-', "sample-cpu", "record the CPU"),
+    flag('-', "sample-identifier", "record the event's identifier"),
+    flag('-', "overwrite", "keep only the last ring-full of samples"),
+    flag('B', "no-buildid", "leave out the table of build ids"),
+    flag('N', "no-buildid-cache", "leave perf's build-id cache alone (always on)"),
+    flag('q', "quiet", "print no summary"),
+];
+
+const TRACE: &[OptionSpec] = &[
+    EVENT,
+    ALL_CPUS,
+    CPU,
+    NO_INHERIT,
+    PAGES,
+    valued('o', "output", "FILE", "print to FILE instead of standard error"),
+    valued('-', "max-events", "N", "print only the first N events"),
+];
+
+const REPORT: &[OptionSpec] = &[
+    valued('i', "input", "FILE", "the profile (default perf.data)"),
+    valued('s', "sort", "KEYS", "columns, out of comm, pid, cpu, dso and symbol"),
+    valued('-', "percent-limit", "PCT", "hide rows below PCT percent"),
+    flag('n', "show-nr-samples", "show the number of samples (always on)"),
+    flag('-', "stdio", "print text (always on)"),
+    flag('-', "no-demangle", "show symbols as the linker spells them"),
+    flag('-', "mem", "show samples by memory level, latency, data symbol and page size"),
+    flag('-', "folded", "print one line for each call stack"),
+    valued('-', "flamegraph", "FILE", "draw a flame graph in FILE, as SVG"),
+    valued('e', "event", "NAME", "report on this event only"),
+];
+
+const fn command(
+    name: &'static str,
+    operands: &'static str,
+    summary: &'static str,
+    options: &'static [OptionSpec],
+) -> CommandSpec {
+    CommandSpec { name, operands, summary, options }
+}
+
+/// Every console command, in the order of `help`.
+pub const COMMANDS: &[CommandSpec] = &[
+    command("stat", "[--] [PROGRAM [ARG...]]", "count events while a program runs", STAT),
+    command("record", "[--] [PROGRAM [ARG...]]", "sample a program into perf.data", RECORD),
+    command("report", "", "show where the samples of a profile fell", REPORT),
+    command("trace", "[--] [PROGRAM [ARG...]]", "print tracepoints in time order", TRACE),
+    command("list", "[PATTERN...]", "list the events of this machine", &[]),
+    command("info", "[machine|pmu|memory|stacks|interrupts]", "describe this machine", &[]),
+    command(
+        "selftest",
+        "[NAME...]",
+        "check the counters, interrupts and PEBS",
+        &[flag('l', "list", "name the tests, and run none")],
+    ),
+    command("run", "[--] PROGRAM [ARG...]", "run a program, and measure nothing", &[]),
+    command("ls", "[PATH...]", "list this machine's files", &[]),
+    command("help", "[COMMAND]", "describe the commands, or the options of one", &[]),
+    command("reboot", "", "restart the machine", &[]),
+    command("poweroff", "", "turn the machine off", &[]),
+];

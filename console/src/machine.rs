@@ -1,0 +1,169 @@
+//! What the commands need from the kernel.
+//!
+//! A [`Machine`] is one kernel thread's view of it. Waiting takes `&mut self`, so the value is also
+//! that thread's right to sleep.
+
+use alloc::boxed::Box;
+use alloc::string::String;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::ops::Range;
+use core::task::Waker;
+
+use crate::io::{Files, Io, IoError};
+
+/// The kernel, as seen by the thread that runs a command. Paths given to it are absolute.
+pub trait Machine: Files {
+    /// Nanoseconds since boot, on the clock that stamps samples.
+    fn now_ns(&self) -> u64;
+    /// The handle that ends this thread's [`park`](Self::park).
+    fn waker(&self) -> Waker;
+    /// Sleeps until woken, or until `deadline_ns`. May return early.
+    fn park(&mut self, deadline_ns: Option<u64>);
+
+    /// Prepares `argv` to run, held just before its exec, with the streams, directory and environment of `io`.
+    /// `argv[0]` is a path, or a name to look for in `PATH`.
+    ///
+    /// # Errors
+    /// The program is missing or cannot be loaded, or memory is short.
+    fn spawn(&mut self, argv: &[String], io: Arc<dyn Io>) -> Result<Box<dyn Process>, SpawnError>;
+
+    /// The entries of a folder, or the one entry that `path` names if it is a file.
+    ///
+    /// # Errors
+    /// There is no such path.
+    fn list(&self, path: &str) -> Result<Vec<Entry>, IoError>;
+
+    /// What does not change while the machine is up.
+    fn facts(&self) -> Facts;
+    /// The rows of `info TOPIC`, as label and text. Rows labelled `warning` are shown last.
+    fn info(&mut self, topic: Topic) -> Vec<(String, String)>;
+    /// The running totals of one CPU. May interrupt that CPU.
+    fn activity(&mut self, cpu: usize) -> Activity;
+
+    /// The name of every self-test, in the order in which they run.
+    fn selftests(&self) -> Vec<&'static str>;
+    /// Runs one self-test. It tells what happened at each step, one line a step, in `steps`.
+    fn selftest(&mut self, name: &str, steps: &mut String) -> Verdict;
+}
+
+/// A program, with the threads and processes that it starts. Dropping it kills what is left of them.
+pub trait Process {
+    /// Its process id, which is also the id of its first thread.
+    fn pid(&self) -> u32;
+    /// The CPU on which it will start.
+    fn cpu(&self) -> usize;
+    /// Lets it exec.
+    fn release(&mut self);
+    /// Sends a Linux signal to it and to its descendants, as a terminal does.
+    fn signal(&mut self, signal: u8);
+    /// How it ended, given once, after its last thread has left its events. Until then this
+    /// returns `None`, and `waker` is woken at the end.
+    fn poll_end(&mut self, waker: &Waker) -> Option<Outcome>;
+}
+
+/// Why a program could not be started.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SpawnError {
+    /// The whole message.
+    pub message: String,
+    /// 127 if there is no such program, and otherwise 126.
+    pub status: u8,
+}
+
+/// How a program ended.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Outcome {
+    /// Its exit code, if no signal ended it.
+    pub code: u8,
+    /// The signal that ended it.
+    pub signal: Option<u8>,
+    /// Lines for the user: each crash with its signal and cause, a limit that was reached, the
+    /// system calls that are missing.
+    pub notes: Vec<String>,
+    /// Nanoseconds from its release to its end.
+    pub elapsed_ns: u64,
+    /// Nanoseconds in ring 3 and in the kernel, if they are kept.
+    pub user_and_system_ns: Option<(u64, u64)>,
+    /// Interrupts, NMIs aside, that arrived while one of its threads was running.
+    pub interrupts: u64,
+}
+
+/// A file or folder, for `ls`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Entry {
+    /// Its name within its folder.
+    pub name: String,
+    /// Its size in bytes, or `None` for a folder.
+    pub size: Option<u64>,
+}
+
+/// What a result file says of the machine that made it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Facts {
+    /// The PMU, in words that differ whenever counts cannot be compared: `icelake (virtual)`,
+    /// `Meteor Lake (hardware)`, `none`.
+    pub pmu: String,
+    /// Why there is no PMU, and what to do about it.
+    pub no_pmu_reason: Option<String>,
+    /// The CPU's brand string.
+    pub cpu_brand: String,
+    /// Vendor, family, model and stepping, as perf writes them: `GenuineIntel,6,106,0`.
+    pub cpuid: String,
+    /// How many CPUs run. They are numbered from 0.
+    pub cpus: usize,
+    /// The TSC's rate.
+    pub tsc_hz: u64,
+    /// Usable memory.
+    pub memory_bytes: u64,
+    /// The kernel's own code.
+    pub kernel: KernelImage,
+}
+
+/// Where the kernel's code is, in memory and on the host.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct KernelImage {
+    /// The addresses of its `.text` section, which holds all of its code.
+    pub text: Range<u64>,
+    /// The absolute path, on the host, of its ELF file with symbols. Profiles name that file.
+    pub host_path: Option<String>,
+    /// Its GNU build id. May be empty.
+    pub build_id: Vec<u8>,
+}
+
+/// Running totals of one CPU, of which `stat` shows the growth.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Activity {
+    /// Interrupts taken, NMIs aside.
+    pub interrupts: u64,
+    /// `MSR_SMI_COUNT`, where it exists.
+    pub smis: Option<u64>,
+    /// `IA32_APERF` and `IA32_MPERF`, where they exist.
+    pub aperf_and_mperf: Option<(u64, u64)>,
+}
+
+/// What `info` can describe.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Topic {
+    /// CPUs, clock, firmware, hypervisor and devices.
+    Machine,
+    /// Counters, PEBS, and what a hypervisor withholds.
+    Pmu,
+    /// Free and used memory.
+    Memory,
+    /// Each stack's high-water mark.
+    Stacks,
+    /// Interrupts, NMIs, unclaimed NMIs and dropped recursion.
+    Interrupts,
+}
+
+/// The result of a self-test.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Verdict {
+    /// It passed; the text is a few words on what was seen, and may be empty.
+    Passed(String),
+    /// It failed, for this reason.
+    Failed(String),
+    /// The machine lacks this, which the test needs.
+    Skipped(String),
+}
