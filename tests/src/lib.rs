@@ -1,1 +1,19 @@
-//! Whole-machine tests and benchmarks.
+//! What the whole-machine tests share: running `bareperf` and other tools under a deadline, and
+//! the programs to run in it. Everything here panics on failure, showing what the tool printed.
+//!
+//! ```no_run
+//! use bareperf_tests::{bareperf, compile};
+//!
+//! let program = compile("hello.c", &["-static"]);
+//! let output = bareperf("stat -x, -e instructions:u --").arg(&program).ok();
+//! assert_eq!(output.text(), "hello\n");
+//! assert!(output.count("instructions:u") > 0);
+//! ```
+
+mod run;
+mod tools;
+
+pub use run::{Output, Run, Session};
+pub use setup::debian::Root;
+pub use setup::qemu::Qemu;
+pub use tools::*;

@@ -1,0 +1,157 @@
+//! Debian packages, unpacked into the cache instead of installed.
+//!
+//! The machine's own `apt-get` does the work, and checks the signatures, but with a private state
+//! in which nothing is installed. So every library comes too, the C library included, and the
+//! programs run on a host of any age through their own dynamic loader.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use crate::cache::{self, at};
+use crate::{Error, which};
+
+/// The release whose backports have a QEMU with the plugin interface that the virtual PMU needs.
+const RELEASE: &str = "trixie";
+const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
+/// A file tree of unpacked packages.
+#[derive(Debug, Clone)]
+pub struct Root(PathBuf);
+
+impl Root {
+    /// The tree cached as `name`, fetching `packages` (names or apt patterns) and all that they
+    /// depend on the first time. Backports are preferred.
+    pub fn fetch(name: &str, packages: &[&str]) -> Result<Self, Error> {
+        cache::entry(&format!("{name}-{RELEASE}"), |root| unpack(root, name, packages)).map(Self)
+    }
+
+    /// The place of a file of the packages, such as `usr/bin/perf`.
+    pub fn path(&self, file: impl AsRef<Path>) -> PathBuf {
+        self.0.join(file)
+    }
+
+    /// A command that runs a dynamically linked `program` of the tree with the tree's libraries.
+    pub fn command(&self, program: &str) -> Command {
+        let libraries = self.path("usr/lib/x86_64-linux-gnu");
+        let mut command = Command::new(libraries.join("ld-linux-x86-64.so.2"));
+        command.arg("--library-path").arg(libraries).arg(self.path(program));
+        command
+    }
+}
+
+fn unpack(root: &Path, name: &str, packages: &[&str]) -> Result<(), Error> {
+    if which("apt-get").is_none() || which("dpkg-deb").is_none() {
+        return Err(Error::Needs("apt-get and dpkg-deb, which this machine lacks"));
+    }
+    if !Path::new(KEYRING).exists() {
+        return Err(Error::Needs("Debian's signing keys: install the package debian-archive-keyring"));
+    }
+    let state = root.join("apt");
+    let config = configure(&state, &mirror()?)?;
+    let apt = |args: &[&str]| run(Command::new("apt-get").arg("-c").arg(&config).args(args));
+
+    eprintln!("bareperf: fetching {name} into {}, once", root.parent().unwrap_or(root).display());
+    eprintln!("bareperf: [1/3] reading Debian's package lists");
+    apt(&["update", "--error-on=any"])?;
+    eprintln!("bareperf: [2/3] downloading");
+    let backports = format!("{RELEASE}-backports");
+    apt(&[&["install", "-y", "--download-only", "--no-install-recommends", "-t", &backports], packages]
+        .concat())?;
+    let archives = state.join("archives");
+    let files = fs::read_dir(&archives).map_err(at(&archives))?.flatten().map(|entry| entry.path());
+    let debs: Vec<_> = files.filter(|file| file.extension() == Some(OsStr::new("deb"))).collect();
+    if debs.is_empty() {
+        return Err(Error::Failed { command: "apt-get install".into(), output: "no package matches".into() });
+    }
+    eprintln!("bareperf: [3/3] unpacking {} packages", debs.len());
+    for deb in debs {
+        run(Command::new("dpkg-deb").arg("-x").arg(deb).arg(root))?;
+    }
+    fs::remove_dir_all(&state).map_err(at(&state))
+}
+
+/// Makes apt's private state and returns its configuration file. The machine's settings, such as
+/// its proxy, still apply, but none of its hooks, which would touch the system's own state.
+fn configure(state: &Path, mirror: &str) -> Result<PathBuf, Error> {
+    for dir in ["lists/partial", "archives/partial", "none"] {
+        fs::create_dir_all(state.join(dir)).map_err(at(state))?;
+    }
+    let source = |suffix| format!("deb [arch=amd64 signed-by={KEYRING}] {mirror} {RELEASE}{suffix} main\n");
+    let dir = state.display();
+    let config = format!(
+        r#"#clear APT::Update;
+#clear APT::Default-Release;
+#clear DPkg;
+Dir::State "{dir}"; Dir::State::lists "{dir}/lists"; Dir::State::status "{dir}/status";
+Dir::Cache "{dir}"; Dir::Cache::archives "{dir}/archives"; Dir::Log "{dir}";
+Dir::Etc::sourcelist "{dir}/sources.list"; Dir::Etc::sourceparts "{dir}/none";
+Dir::Etc::preferences "{dir}/preferences"; Dir::Etc::preferencesparts "{dir}/none";
+APT::Sandbox::User "root"; Acquire::Languages "none"; Acquire::Retries "3";
+Acquire::IndexTargets::deb::DEP-11::DefaultEnabled "false";
+"#
+    );
+    let sources = source("") + &source("-backports");
+    for (file, text) in [("status", ""), ("sources.list", &sources), ("apt.conf", &config)] {
+        fs::write(state.join(file), text).map_err(at(state))?;
+    }
+    Ok(state.join("apt.conf"))
+}
+
+/// `$BAREPERF_DEBIAN_MIRROR`, or else the mirror that the machine itself uses.
+fn mirror() -> Result<String, Error> {
+    if let Some(mirror) = env::var("BAREPERF_DEBIAN_MIRROR").ok().filter(|mirror| !mirror.is_empty()) {
+        return Ok(mirror);
+    }
+    let format = "$(REPO_URI) $(RELEASE) $(COMPONENT)";
+    let sources =
+        run(Command::new("apt-get").args(["indextargets", "--no-release-info", "--format", format]))?;
+    debian_source(&sources).map(String::from).ok_or(Error::Needs(
+        "a Debian mirror, and apt knows none: set BAREPERF_DEBIAN_MIRROR to the address of one",
+    ))
+}
+
+/// Picks Debian's own archive from lines of `URI SUITE COMPONENT`, passing over its security
+/// archive and other people's repositories.
+fn debian_source(sources: &str) -> Option<&str> {
+    const SUITES: [&str; 9] =
+        ["bullseye", "bookworm", "trixie", "forky", "sid", "oldstable", "stable", "testing", "unstable"];
+    let mut candidates: Vec<&str> = sources
+        .lines()
+        .filter_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+            [uri, suite, "main"] if SUITES.contains(&suite) && uri.contains("debian") => Some(uri),
+            _ => None,
+        })
+        .collect();
+    candidates.sort_by_key(|uri| !uri.ends_with("/debian/"));
+    candidates.first().copied()
+}
+
+/// Runs a tool to its end and returns its standard output.
+pub(crate) fn run(command: &mut Command) -> Result<String, Error> {
+    let program = PathBuf::from(command.get_program());
+    let output =
+        command.stdin(Stdio::null()).output().map_err(|error| Error::Start(program.clone(), error))?;
+    if !output.status.success() {
+        let output = String::from_utf8_lossy(&output.stderr).trim_end().into();
+        return Err(Error::Failed { command: program.display().to_string(), output });
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::debian_source;
+
+    #[test]
+    fn the_mirror_is_debians_own_archive() {
+        let others = "https://vendor.example/linux/debian/ bookworm stable\n\
+                      https://vendor.example/apt/ stable main\n\
+                      http://mirror.example/debian-security/ bookworm-security main\n\
+                      http://mirror.example/ubuntu/ noble main\n";
+        assert_eq!(debian_source(others), None);
+        let all = format!("{others}http://mirror.example/debian/ bookworm main\n");
+        assert_eq!(debian_source(&all), Some("http://mirror.example/debian/"));
+    }
+}
