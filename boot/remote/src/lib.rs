@@ -1,9 +1,22 @@
 //! The host's end of the link.
+//!
+//! [`Orders`] say what a machine is to do. A [`Connection`] to that machine runs them, with this
+//! process's standard streams as the machine's, and gives back the exit status.
+//!
+//! The machine is not trusted. It can write only the files that the orders name, and none of those
+//! is replaced until the new one is whole. Every deadline is kept here, since an emulated machine's
+//! clock has nothing to do with the host's.
 
+mod connection;
+mod input;
+mod landing;
 mod orders;
+mod run;
+mod transport;
 
+pub use connection::{Connection, Controls};
 pub use orders::{Orders, Source};
-use std::{io, path::PathBuf};
+use std::{io, path::PathBuf, time::Duration};
 
 /// Why a run did not reach its end.
 #[derive(Debug, thiserror::Error)]
@@ -12,7 +25,43 @@ pub enum Error {
     /// A file that the machine needs cannot be read.
     #[error("cannot read {0}: {1}")]
     Read(PathBuf, io::Error),
+    /// A result cannot be written.
+    #[error("cannot write {0}: {1}")]
+    Write(PathBuf, io::Error),
     /// The bundle cannot be written.
     #[error("cannot write the machine's files: {0}")]
     Bundle(io::Error),
+    /// The serial device or command cannot be used.
+    #[error("cannot use {0}: {1}")]
+    Open(String, io::Error),
+    /// The stream from the machine ended first.
+    #[error("the link to the machine closed before the command finished")]
+    Closed,
+    /// The machine never answered.
+    #[error("the machine did not answer within {} s; check that it has booted, and any serial port's speed", .0.as_secs())]
+    NoAnswer(Duration),
+    /// The machine answered at first, then stopped.
+    #[error("the machine has not answered for {} s; it has hung, or the line is broken", .0.as_secs())]
+    Silent(Duration),
+    /// The machine no longer knows of this run.
+    #[error("the machine has restarted, or someone else has taken its console")]
+    Dropped,
+    /// The time allowed has passed.
+    #[error("timed out after {} s", .0.as_secs_f64())]
+    Timeout(Duration),
+    /// The user pressed Ctrl-C until the host stopped waiting.
+    #[error("interrupted; gave up waiting for the machine")]
+    Interrupted,
+    /// [`Controls::abort`] was called, for this reason.
+    #[error("{0}")]
+    Aborted(String),
+    /// The stream from the machine is damaged.
+    #[error(transparent)]
+    Link(#[from] link::message::Error),
+    /// The machine sent or wanted a file that is not in its orders.
+    #[error("the machine named a file that it was not asked for: {0:?}")]
+    Unasked(String),
+    /// The list of files does not fit in one message.
+    #[error("{0} files are too many to send over a serial line; put them in the image")]
+    TooManyFiles(usize),
 }

@@ -25,6 +25,9 @@ pub const VERSION: u32 = 1;
 /// Files start at multiples of this many bytes.
 pub const ALIGN: u64 = 4096;
 
+/// The file that holds Intel's event lists, packed, in a bundle that has them.
+pub const EVENT_DATA: &str = "/etc/bareperf/events";
+
 /// What a machine is to do.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -55,6 +58,8 @@ pub struct Settings {
     pub results: Option<[u8; 16]>,
     /// Whether the date and the random bytes are to be the same on every boot.
     pub repeatable: bool,
+    /// Where the host keeps the kernel with its symbols. Profiles name it by this path.
+    pub kernel_path: Option<String>,
 }
 
 /// A 16550 in I/O space.
@@ -170,6 +175,11 @@ impl<'a> Bundle<'a> {
             contents.push(bytes.get(start..end).ok_or(Error::Truncated)?);
         }
         Ok(Self { manifest, contents })
+    }
+
+    /// The contents of the file at `path`.
+    pub fn file(&self, path: &str) -> Option<&'a [u8]> {
+        self.entries().find(|(entry, _)| entry.path == path).map(|(_, contents)| contents)
     }
 
     /// Each entry with its contents, which are empty unless it is a file.

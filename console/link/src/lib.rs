@@ -4,6 +4,8 @@
 //! |---|---|
 //! | [`bundle`] | What a machine is asked to do, and the files that it needs |
 //! | [`message`] | What the two ends say while it does so, as a stream of checksummed frames |
+//! | [`line`](mod@line) | That stream on a serial line: compressed, and repaired when bytes are damaged |
+//! | [`packet`] | The line's packets, and how they are told from a person's typing |
 //! | [`words`] | How a line of text becomes a command, which both ends must agree on |
 //!
 //! Nothing here does I/O or reads a clock. Each end feeds bytes in and takes bytes out, and only
@@ -14,5 +16,7 @@
 extern crate alloc;
 
 pub mod bundle;
+pub mod line;
 pub mod message;
+pub mod packet;
 pub mod words;

@@ -26,8 +26,6 @@ pub enum ToMachine {
     Upload,
     /// The data answers [`ToHost::NeedInput`]. None means that standard input has ended.
     Input,
-    /// The data was typed at the prompt. None means that nothing more will be.
-    Keys,
     /// Ctrl-C.
     Interrupt,
     /// Nobody reads standard output any more.
@@ -48,7 +46,7 @@ pub enum ToHost<'a> {
     Want(Vec<u32>),
     /// The machine has its files and is running its orders.
     Started,
-    /// A program is waiting for standard input.
+    /// A program or the prompt has room for more of the host's standard input.
     NeedInput,
     /// A file begins.
     Create {

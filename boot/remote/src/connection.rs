@@ -1,0 +1,157 @@
+//! The byte streams that lead to a machine.
+//!
+//! Each stream that can block has a thread of its own, and all of them report to one bounded queue.
+//! So a run waits in one place, where it keeps its deadlines, and a fast machine cannot fill the
+//! host's memory.
+
+use crate::{Error, Orders};
+use link::message::CHUNK;
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{Pid, Signal};
+use rustix::termios::{self, ControlModes, InputModes, OptionalActions, QueueSelector};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::{thread, time::Duration};
+
+/// Something for a run to act on.
+pub(crate) enum Event {
+    Received(Vec<u8>),
+    Closed,
+    /// Standard input. Empty at its end.
+    Input(Vec<u8>),
+    Interrupt,
+    Abort(String),
+}
+
+/// A way to one machine, good for one run.
+pub struct Connection {
+    pub(crate) events: Receiver<Event>,
+    pub(crate) controls: Controls,
+    pub(crate) outgoing: Sender<Vec<u8>>,
+    pub(crate) is_line: bool,
+    child: Option<Child>,
+}
+
+/// Reaches a run from another thread, such as one that handles signals.
+#[derive(Clone)]
+pub struct Controls(pub(crate) SyncSender<Event>);
+
+impl Controls {
+    /// Passes Ctrl-C to the machine. If it takes three, the run ends with [`Error::Interrupted`].
+    pub fn interrupt(&self) {
+        let _ = self.0.send(Event::Interrupt);
+    }
+
+    /// Ends the run with [`Error::Aborted`].
+    pub fn abort(&self, reason: impl Into<String>) {
+        let _ = self.0.send(Event::Abort(reason.into()));
+    }
+}
+
+impl Connection {
+    /// A stream that loses nothing, to a machine that boots with the orders' bundle.
+    pub fn bulk(mut reader: impl Read + Send + 'static, mut writer: impl Write + Send + 'static) -> Self {
+        let (sender, events) = mpsc::sync_channel(16);
+        let controls = Controls(sender.clone());
+        thread::spawn(move || {
+            let mut buffer = vec![0; CHUNK];
+            loop {
+                let event = match reader.read(&mut buffer) {
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                    Ok(0) | Err(_) => break,
+                    Ok(length) => Event::Received(buffer[..length].into()),
+                };
+                if sender.send(event).is_err() {
+                    return;
+                }
+            }
+            let _ = sender.send(Event::Closed);
+        });
+        // This queue needs no bound: the machine asks for each chunk, or receipts hold them back.
+        let (outgoing, queue) = mpsc::channel::<Vec<u8>>();
+        thread::spawn(move || {
+            queue.iter().try_for_each(|bytes| writer.write_all(&bytes).and(writer.flush()))
+        });
+        Self { events, controls, outgoing, is_line: false, child: None }
+    }
+
+    /// A stream that may lose or damage bytes, to the serial console of a running machine.
+    pub fn line(reader: impl Read + Send + 'static, writer: impl Write + Send + 'static) -> Self {
+        let mut connection = Self::bulk(reader, writer);
+        connection.is_line = true;
+        connection
+    }
+
+    /// A serial device, as `PATH` or `PATH,BAUD`. The speed defaults to 115200.
+    pub fn serial(device: &str) -> Result<Self, Error> {
+        let numbered =
+            device.rsplit_once(',').and_then(|(path, baud)| Some((path, baud.trim().parse().ok()?)));
+        let (path, baud) = numbered.unwrap_or((device, 115_200));
+        let open = || {
+            // Without NONBLOCK, opening waits for a carrier that a three-wire cable never gives.
+            let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+            let mut modes = termios::tcgetattr(&file).map_err(|_| io::Error::other("not a serial device"))?;
+            file.try_lock().map_err(|_| io::Error::other("another program is using it"))?;
+            modes.make_raw();
+            modes.set_speed(baud)?;
+            modes.input_modes -= InputModes::IXOFF;
+            modes.control_modes -= ControlModes::CRTSCTS | ControlModes::CSTOPB;
+            modes.control_modes |= ControlModes::CLOCAL | ControlModes::CREAD;
+            termios::tcsetattr(&file, OptionalActions::Now, &modes)?;
+            termios::tcflush(&file, QueueSelector::IFlush)?;
+            rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
+            Ok(Self::line(file.try_clone()?, file))
+        };
+        open().map_err(|cause| Error::Open(path.into(), cause))
+    }
+
+    /// A shell command whose standard input and output are the machine's serial console.
+    pub fn command(command: &str) -> Result<Self, Error> {
+        // In a group of its own, so that Ctrl-C is for the machine and leaves the line up.
+        let mut child = Command::new("/bin/sh")
+            .args(["-c", command])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .process_group(0)
+            .spawn()
+            .map_err(|cause| Error::Open(command.into(), cause))?;
+        let (reader, writer) = child.stdout.take().zip(child.stdin.take()).expect("both were piped");
+        let mut connection = Self::line(reader, writer);
+        connection.child = Some(child);
+        Ok(connection)
+    }
+
+    /// The handle by which other threads reach the run.
+    pub fn controls(&self) -> Controls {
+        self.controls.clone()
+    }
+
+    /// Runs `orders` to their end, or for `timeout`, and returns their exit status.
+    ///
+    /// With no command in them, the terminal is attached to the machine's prompt. Ctrl-C still
+    /// raises SIGINT then, which the caller should pass on with [`Controls::interrupt`].
+    pub fn run(self, orders: &Orders, timeout: Option<Duration>) -> Result<u8, Error> {
+        crate::run::run(&self, orders, timeout)
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let Some(mut child) = self.child.take() else { return };
+        // A BMC's client needs a moment to hand back its session.
+        let group = Pid::from_child(&child);
+        let _ = rustix::process::kill_process_group(group, Signal::TERM);
+        for _ in 0..100 {
+            if !matches!(child.try_wait(), Ok(None)) {
+                return;
+            }
+            thread::sleep(Duration::from_millis(20));
+        }
+        let _ = rustix::process::kill_process_group(group, Signal::KILL);
+        let _ = child.wait();
+    }
+}

@@ -1,0 +1,60 @@
+//! The host's standard input, read only when the machine asks for it.
+
+use crate::connection::{Controls, Event};
+use link::message::CHUNK;
+use rustix::termios::{self, InputModes, LocalModes, OptionalActions, SpecialCodeIndex, Termios};
+use std::io::{self, IsTerminal, Read};
+use std::sync::mpsc::{self, Sender};
+
+/// Answers each request with one [`Event::Input`], and puts the terminal back when dropped.
+pub(crate) struct Input {
+    requests: Sender<()>,
+    saved: Option<Termios>,
+}
+
+impl Input {
+    /// For a prompt, keys go as they are typed. A command gets a file or a pipe in whole chunks, so
+    /// that how its writer happened to be scheduled does not change what a program's reads return.
+    pub fn start(controls: Controls, for_prompt: bool) -> Self {
+        let (requests, queue) = mpsc::channel();
+        let promptly = for_prompt || io::stdin().is_terminal();
+        std::thread::spawn(move || {
+            for () in queue {
+                let (mut chunk, mut length) = (vec![0; CHUNK], 0);
+                // Input that cannot be read has ended.
+                while let Ok(more @ 1..) = io::stdin().read(&mut chunk[length..]) {
+                    length += more;
+                    if promptly || length == CHUNK {
+                        break;
+                    }
+                }
+                chunk.truncate(length);
+                let _ = controls.0.send(Event::Input(chunk));
+            }
+        });
+        let saved = termios::tcgetattr(io::stdin()).ok().filter(|_| for_prompt);
+        if let Some(mut modes) = saved.clone() {
+            // The machine edits and echoes. Ctrl-C stays a signal, so it works on a hung machine too.
+            modes.local_modes -= LocalModes::ICANON | LocalModes::ECHO | LocalModes::IEXTEN;
+            modes.input_modes -= InputModes::ICRNL;
+            modes.special_codes[SpecialCodeIndex::VMIN] = 1;
+            modes.special_codes[SpecialCodeIndex::VTIME] = 0;
+            modes.special_codes[SpecialCodeIndex::VQUIT] = 0;
+            modes.special_codes[SpecialCodeIndex::VSUSP] = 0;
+            let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &modes);
+        }
+        Self { requests, saved }
+    }
+
+    pub fn request(&self) {
+        let _ = self.requests.send(());
+    }
+}
+
+impl Drop for Input {
+    fn drop(&mut self) {
+        if let Some(modes) = &self.saved {
+            let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, modes);
+        }
+    }
+}
