@@ -1,0 +1,154 @@
+//! One disk image that boots under both BIOS and UEFI.
+//!
+//! | Partition | Holds | Read by |
+//! |---|---|---|
+//! | (block 0) | the boot sector and the MBR | the BIOS |
+//! | 1 | the loader's second stage | the boot sector |
+//! | 2, FAT | the later stages, `efi/boot/bootx64.efi`, the kernel, the bundle | the second stage, or UEFI |
+//! | 3 | the results area | the kernel, and `collect` |
+//!
+//! The order, the partition types and the file names are those that `bootloader` 0.11 looks for.
+
+use std::fs::File;
+use std::io::{self, Cursor, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use devices::disk::{BLOCK, Mbr, Partition};
+use devices::results::{self, Identity};
+use fatfs::{FatType, FileSystem, FormatVolumeOptions, FsOptions};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::{Error, write_whole};
+
+const MIB: u64 = 1 << 20;
+/// The size of a results area unless the user gives another.
+pub const DEFAULT_RESULTS_BYTES: u64 = 256 * MIB;
+/// What FAT16 holds with [`CLUSTER`]; the BIOS loader cannot read FAT32.
+pub(crate) const MOST_BOOT_BYTES: u64 = 1000 * MIB;
+/// The BIOS loader reads this much for every cluster, so smaller clusters only slow it down.
+const CLUSTER: u32 = 16 << 10;
+const SECOND_STAGE_KIND: u8 = 0x20;
+/// The loader's own chatter would otherwise reach the serial console.
+const LOADER_SETTINGS: &[u8] = br#"{"log_level": "Warn", "serial_logging": false}"#;
+
+/// The stages of `bootloader` 0.11.
+#[derive(Clone, Copy)]
+pub struct Loader<'a> {
+    /// The BIOS boot sector.
+    pub boot_sector: &'a [u8],
+    /// The real-mode stage.
+    pub stage_2: &'a [u8],
+    /// The protected-mode stage.
+    pub stage_3: &'a [u8],
+    /// The long-mode stage.
+    pub stage_4: &'a [u8],
+    /// The UEFI application.
+    pub uefi: &'a [u8],
+}
+
+/// Room on the stick for the kernel's output.
+#[derive(Clone, Copy)]
+pub struct ResultsArea {
+    /// The same identity as in the bundle's settings.
+    pub identity: Identity,
+    /// Its size.
+    pub bytes: u64,
+}
+
+/// What goes into an image.
+#[derive(Clone, Copy)]
+pub struct Image<'a> {
+    /// The loader.
+    pub loader: Loader<'a>,
+    /// The kernel's ELF file.
+    pub kernel: &'a [u8],
+    /// The bundle, which the loader hands over as the ramdisk.
+    pub bundle: &'a [u8],
+    /// The results area, if there is to be one.
+    pub results: Option<ResultsArea>,
+}
+
+/// Draws a random identity for a results area.
+pub fn new_identity() -> io::Result<Identity> {
+    let mut identity = Identity::default();
+    File::open("/dev/urandom")?.read_exact(&mut identity)?;
+    Ok(identity)
+}
+
+impl Image<'_> {
+    /// Writes the image as a sparse file. An existing file is replaced only by a whole image.
+    pub fn write(&self, path: &Path) -> Result<(), Error> {
+        if path.metadata().is_ok_and(|target| !target.is_file()) {
+            let reason = "it is not a plain file; `flash` writes to a stick".into();
+            return Err(Error::Refused { path: path.into(), reason });
+        }
+        if let Some(area) = self.results.filter(|area| !(MIB..=MIB << 20).contains(&area.bytes)) {
+            return Err(Error::ResultsSize(area.bytes));
+        }
+        let bytes = self.files().iter().map(|(_, contents)| contents.len() as u64).sum();
+        if bytes > MOST_BOOT_BYTES {
+            return Err(Error::TooLarge(bytes));
+        }
+        // Through a symbolic link, replace the file that it names.
+        let path = path.canonicalize().unwrap_or_else(|_| path.into());
+        write_whole(&path, |file| self.fill(file, bytes))
+    }
+
+    fn files(&self) -> [(&str, &[u8]); 6] {
+        [
+            ("boot-stage-3", self.loader.stage_3),
+            ("boot-stage-4", self.loader.stage_4),
+            ("efi/boot/bootx64.efi", self.loader.uefi),
+            ("boot.json", LOADER_SETTINGS),
+            ("kernel-x86_64", self.kernel),
+            ("ramdisk", self.bundle),
+        ]
+    }
+
+    fn fill(&self, file: &File, file_bytes: u64) -> io::Result<()> {
+        let blocks = |bytes: u64| bytes.div_ceil(BLOCK as u64) as u32;
+        let (mut mbr, _) = Mbr::read_from_prefix(self.loader.boot_sector)
+            .map_err(|_| io::Error::other("the loader's boot sector is cut short"))?;
+        mbr.signature = Mbr::SIGNATURE;
+
+        mbr.partitions[0] = Partition::new(SECOND_STAGE_KIND, 1, blocks(self.loader.stage_2.len() as u64));
+        file.write_all_at(self.loader.stage_2, BLOCK as u64)?;
+
+        // Partitions start on MiB boundaries, so that results share no flash page with anything else.
+        let (volume, kind) = self.boot_volume(file_bytes.next_multiple_of(MIB) + MIB)?;
+        mbr.partitions[1] = Partition::new(kind, blocks(MIB), blocks(volume.len() as u64));
+        mbr.partitions[1].status = 0x80;
+        file.write_all_at(&volume, MIB)?;
+
+        if let Some(ResultsArea { identity, bytes }) = self.results {
+            let (start, pages) = (MIB + volume.len() as u64, bytes / results::PAGE as u64);
+            let bytes = pages * results::PAGE as u64;
+            mbr.partitions[2] = Partition::new(results::PARTITION_KIND, blocks(start), blocks(bytes));
+            mbr.disk_id.copy_from_slice(&identity[..4]);
+            file.write_all_at(&results::label(identity, pages), start)?;
+            file.set_len(start + bytes)?;
+        }
+        file.write_all_at(mbr.as_bytes(), 0)
+    }
+
+    /// The FAT volume, and its partition type.
+    fn boot_volume(&self, bytes: u64) -> io::Result<(Vec<u8>, u8)> {
+        let mut volume = vec![0; bytes as usize];
+        let options = FormatVolumeOptions::new().bytes_per_cluster(CLUSTER).volume_label(*b"BAREPERF   ");
+        fatfs::format_volume(Cursor::new(&mut volume[..]), options)?;
+        let system = FileSystem::new(Cursor::new(&mut volume[..]), FsOptions::new())?;
+        system.root_dir().create_dir("efi")?.create_dir("boot")?;
+        for (name, contents) in self.files() {
+            system.root_dir().create_file(name)?.write_all(contents)?;
+        }
+        let kind = if system.fat_type() == FatType::Fat12 { 0x01 } else { 0x0E };
+        system.unmount()?;
+        // The BIOS loader takes any volume of 32 MiB or more for FAT32, and then reads the FAT's size from
+        // these bytes unless they are zero. They only announce the optional serial number and label.
+        if bytes >= 32 * MIB {
+            volume[36..40].fill(0);
+        }
+        Ok((volume, kind))
+    }
+}

@@ -1,0 +1,132 @@
+//! Images, `flash` and `collect`, on plain files.
+
+use std::fs::{self, File};
+use std::io::{self, Cursor, Read};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use bareperf_media::{Error, Image, Loader, ResultsArea, collect, flash};
+use devices::disk::{BLOCK, Disk, Mbr};
+use devices::results::{Area, Kind};
+use zerocopy::FromBytes;
+
+const IDENTITY: [u8; 16] = [9; 16];
+const IMAGE: Image = Image {
+    loader: Loader { boot_sector: &[0; 512], stage_2: &[2; 700], stage_3: b"3", stage_4: b"4", uefi: b"MZ" },
+    kernel: b"kernel",
+    bundle: b"bundle",
+    results: Some(ResultsArea { identity: IDENTITY, bytes: 1 << 20 }),
+};
+
+fn image_in(folder: &Path) -> PathBuf {
+    let path = folder.join("image");
+    IMAGE.write(&path).unwrap();
+    path
+}
+
+struct Stick(File);
+
+impl Disk for Stick {
+    type Error = io::Error;
+
+    fn read(&mut self, first: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.0.read_exact_at(buffer, first * BLOCK as u64)
+    }
+
+    fn write(&mut self, first: u64, buffer: &[u8]) -> io::Result<()> {
+        self.0.write_all_at(buffer, first * BLOCK as u64)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Does what a booted kernel would: saves each record as a run of one byte.
+fn boot(stick: &Path, records: &[(Kind, &str, u8, u64)]) {
+    let stick = Stick(File::options().read(true).write(true).open(stick).unwrap());
+    let mut area = Area::open(stick, Some(IDENTITY), drop).unwrap();
+    for &(kind, name, byte, size) in records {
+        assert_eq!(area.save(kind, name, size, &mut |_, buffer| buffer.fill(byte)).is_ok(), size < 1 << 20);
+    }
+}
+
+#[test]
+fn an_image_has_the_files_that_each_loader_looks_for() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut bytes = fs::read(image_in(folder.path())).unwrap();
+    let (mbr, _) = Mbr::read_from_prefix(&bytes).unwrap();
+    let table = mbr.partitions.map(|it| (it.status, it.kind, it.first.get(), it.blocks.get()));
+    assert_eq!(table, [(0, 0x20, 1, 2), (0x80, 1, 2048, 4096), (0, 0xDA, 6144, 2048), (0, 0, 0, 0)]);
+    let volume = fatfs::FileSystem::new(Cursor::new(&mut bytes[1 << 20..]), fatfs::FsOptions::new()).unwrap();
+    for (name, contents) in
+        [("EFI/BOOT/BOOTX64.EFI", "MZ"), ("kernel-x86_64", "kernel"), ("ramdisk", "bundle")]
+    {
+        let mut found = String::new();
+        volume.root_dir().open_file(name).unwrap().read_to_string(&mut found).unwrap();
+        assert_eq!(found, contents);
+    }
+}
+
+#[test]
+fn a_refused_image_leaves_the_old_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = image_in(folder.path());
+    let before = fs::read(&path).unwrap();
+    let tiny = Image { results: Some(ResultsArea { identity: IDENTITY, bytes: 100 }), ..IMAGE };
+    assert!(matches!(tiny.write(&path), Err(Error::ResultsSize(100))));
+    assert!(matches!(Image { bundle: &vec![0; 1001 << 20], ..IMAGE }.write(&path), Err(Error::TooLarge(_))));
+    assert!(matches!(IMAGE.write(folder.path()), Err(Error::Refused { .. })));
+    assert!(fs::read(&path).unwrap() == before);
+}
+
+#[test]
+fn flash_copies_the_image_over_old_results() {
+    let folder = tempfile::tempdir().unwrap();
+    let (image, stick) = (image_in(folder.path()), folder.path().join("stick"));
+    fs::write(&stick, vec![0xEE; 5 << 20]).unwrap();
+    flash(&image, &stick, false).unwrap();
+    boot(&stick, &[(Kind::File, "old", 1, 5000)]);
+    flash(&image, &stick, false).unwrap();
+    assert!(fs::read(&stick).unwrap() == [fs::read(&image).unwrap(), vec![0xEE; 1 << 20]].concat());
+    assert!(collect(&stick, folder.path()).unwrap().to_string().contains("area is empty"));
+}
+
+#[test]
+fn flash_refuses_what_is_not_a_stick_or_not_an_image() {
+    let folder = tempfile::tempdir().unwrap();
+    let (image, notes) = (image_in(folder.path()), folder.path().join("notes"));
+    fs::write(&notes, "mine").unwrap();
+    let refusal = |image, target: &Path| flash(image, target, false).unwrap_err().to_string();
+    assert!(refusal(&image, &image).ends_with("it is the image itself"));
+    assert!(refusal(&image, folder.path()).ends_with("neither a disk nor a plain file"));
+    assert!(refusal(&image, &folder.path().join("sdz")).contains("No such file"));
+    assert!(refusal(&notes, &image).ends_with("is not a bootable image"));
+    assert!(collect(&notes, folder.path()).unwrap_err().to_string().ends_with("shorter than a whole image"));
+}
+
+#[test]
+fn collect_sorts_by_boot_and_replaces_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let (stick, out) = (image_in(folder.path()), folder.path().join("out"));
+    boot(
+        &stick,
+        &[(Kind::Log, "", b'a', 2), (Kind::File, "/tmp/perf.data", b'1', 3), (Kind::Log, "", b'b', 1)],
+    );
+    boot(
+        &stick,
+        &[(Kind::File, "../../x", b'2', 1), (Kind::File, "x", b'3', 1), (Kind::File, "big", 0, 1 << 20)],
+    );
+    fs::create_dir_all(out.join("boot-1")).unwrap();
+    fs::write(out.join("boot-1/perf.data"), "from another stick").unwrap();
+    for _ in 0..2 {
+        let collected = collect(&stick, &out).unwrap();
+        let files = collected.files.iter().map(|(path, _)| {
+            format!("{}={}", path.strip_prefix(&out).unwrap().display(), fs::read_to_string(path).unwrap())
+        });
+        let expected = ["boot-1/console.log=aab", "boot-1/perf.data.2=111", "boot-2/x=2", "boot-2/x.2=3"];
+        assert_eq!(files.collect::<Vec<_>>(), expected);
+        assert_eq!(collected.problems, ["boot 2: big: not saved, because the results area was full"]);
+    }
+    assert_eq!(fs::read_to_string(out.join("boot-1/perf.data")).unwrap(), "from another stick");
+}
