@@ -1,0 +1,113 @@
+//! What the core asks of its kernel.
+#![allow(unsafe_code)]
+
+use crate::{Cpu, Fidelity, IrqsOff, Level, pmu::Pmu};
+
+/// How the time stamp counter maps to the clock: `zero + (ticks * mult >> shift)` nanoseconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ClockScale {
+    /// Nanoseconds per tick, shifted left by `shift`.
+    pub mult: u32,
+    /// At most 32.
+    pub shift: u16,
+    /// The time at tick zero. The sum wraps.
+    pub zero: u64,
+}
+
+impl ClockScale {
+    /// The time at `ticks`.
+    #[inline(always)]
+    pub fn nanoseconds(&self, ticks: u64) -> u64 {
+        self.zero.wrapping_add(((u128::from(ticks) * u128::from(self.mult)) >> (self.shift & 63)) as u64)
+    }
+}
+
+/// A kernel, as the core sees it. The implementing type is never instantiated.
+///
+/// Only [`run_on`](Self::run_on) and [`set_timer`](Self::set_timer) are never called in an NMI. The rest
+/// must not lock, allocate or panic. Those with defaults feed optional fields of a sample.
+///
+/// # Safety
+/// - [`cpu`](Self::cpu) gives each CPU the value that [`Perf::add_cpu`](crate::Perf::add_cpu) made for it.
+/// - [`mask_interrupts`](Self::mask_interrupts) holds off every interrupt but the NMI, and all preemption.
+/// - [`run_on`](Self::run_on) keeps the promises in its description.
+///
+/// The core also allocates and frees with interrupts masked, though never in an NMI, so the allocator
+/// must mask them while it holds a lock. A thread must not be preempted inside a call to the core.
+pub unsafe trait Platform: Sized + 'static {
+    /// The PMU driver.
+    type Pmu: Pmu;
+    /// The registers that a trap saves.
+    type Regs: Clone;
+    /// The [registers](crate::abi::reg) that [`register`](Self::register) knows, as a bit mask.
+    const REGISTERS: u64 = 0xff_0fff;
+
+    /// This CPU's state, or `None` before it has been added.
+    fn cpu() -> Option<&'static Cpu<Self>>;
+
+    /// What this CPU is in the middle of.
+    fn level() -> Level;
+
+    /// Nanoseconds, below 2^62, never decreasing, and the same on every CPU: `CLOCK_MONOTONIC`.
+    fn now() -> u64;
+
+    /// How to compute exactly [`now`](Self::now) from the time stamp counter, if that is possible.
+    fn clock_scale() -> Option<ClockScale> {
+        None
+    }
+
+    /// Masks interrupts, and returns whether they were on.
+    fn mask_interrupts() -> bool;
+
+    /// Unmasks interrupts.
+    ///
+    /// # Safety
+    /// No [`IrqsOff`] may be alive.
+    unsafe fn unmask_interrupts();
+
+    /// Calls `work` once on `cpu`, from a maskable interrupt, and returns after it has, with its writes
+    /// visible. `cpu` is never the caller's. Interrupts are on, so two CPUs can call each other.
+    fn run_on(cpu: u32, work: &mut (dyn FnMut(&IrqsOff) + Send));
+
+    /// Asks for one call of [`hooks::timer`](crate::hooks::timer) on this CPU at `deadline` or soon after,
+    /// in place of any earlier request. `None` cancels.
+    fn set_timer(irqs: &IrqsOff, deadline: Option<u64>);
+
+    /// Asks for a call of [`hooks::deferred`](crate::hooks::deferred) on this CPU as soon as interrupts
+    /// are on, for instance by sending it an interrupt.
+    fn raise_deferred();
+
+    /// The register with this [number](crate::abi::reg).
+    fn register(regs: &Self::Regs, number: usize) -> u64;
+
+    /// Whether `regs` are from ring 3.
+    fn is_user(regs: &Self::Regs) -> bool;
+
+    /// Enough of the caller's registers to walk its stack. This should always be inlined.
+    fn current_regs() -> Self::Regs;
+
+    /// The ring 3 registers of the current thread, which is in the kernel, if it has any.
+    fn user_regs() -> Option<Self::Regs> {
+        None
+    }
+
+    /// Gives `push` each return address above `regs`, innermost first, until it returns false. The walk
+    /// stays in the privilege level of `regs`, and a bad frame ends it.
+    fn call_chain(_regs: &Self::Regs, _push: impl FnMut(u64) -> bool) {}
+
+    /// Copies the current thread's memory at `address`, up to the first byte that is not present, and
+    /// returns how many bytes that was. It must not page anything in.
+    fn read_user(_address: u64, _out: &mut [u8]) -> usize {
+        0
+    }
+
+    /// The physical address and the page size at `address` in the current address space, if it is mapped.
+    fn translate(_address: u64) -> Option<(u64, u64)> {
+        None
+    }
+
+    /// How true the figures for an event are, given its [code](Pmu::code).
+    fn fidelity(_code: u64) -> Fidelity {
+        Fidelity::Measured
+    }
+}

@@ -1,0 +1,348 @@
+//! Rings of records in Linux's format: a user page, then the data.
+//!
+//! One CPU at a time writes to a ring, from any level, nested. A [`Reservation`] borrows the token that
+//! keeps the writer on that CPU, and remembers its ring, so it cannot be committed anywhere else.
+//!
+//! ```
+//! # use bareperf_core::{OnCpu, ring::Ring};
+//! fn sleep(_: &mut OnCpu) {}
+//!
+//! fn write(ring: &Ring, thread: &mut OnCpu) {
+//!     if let Some(mut record) = ring.reserve(thread, 100, 0, 1) {
+//!         record.push(7);
+//!         record.commit();
+//!     }
+//!     sleep(thread);
+//! }
+//! ```
+//!
+//! Sleeping with the reservation open does not compile:
+//!
+//! ```compile_fail,E0502
+//! # use bareperf_core::{OnCpu, ring::Ring};
+//! fn sleep(_: &mut OnCpu) {}
+//!
+//! fn write(ring: &Ring, thread: &mut OnCpu) {
+//!     if let Some(record) = ring.reserve(thread, 100, 0, 1) {
+//!         sleep(thread);
+//!         record.commit();
+//!     }
+//! }
+//! ```
+//!
+//! Nor does handing it to another CPU:
+//!
+//! ```compile_fail,E0277
+//! fn send(_: impl Send) {}
+//!
+//! fn migrate(record: bareperf_core::ring::Reservation<'_>) {
+//!     send(record);
+//! }
+//! ```
+#![allow(unsafe_code)]
+
+mod protocol;
+
+use alloc::{
+    alloc::{Layout, alloc_zeroed, dealloc},
+    vec::Vec,
+};
+use core::{
+    marker::PhantomData,
+    mem::{ManuallyDrop, offset_of},
+    ptr::NonNull,
+    sync::atomic::{
+        AtomicU64,
+        Ordering::{self, Acquire, Relaxed, Release},
+        fence,
+    },
+};
+
+use self::protocol::{Cell, Mode, Protocol};
+use crate::{
+    ErrorKind, OnCpu, Result,
+    abi::{PAGE_SIZE, UserPage, records},
+    word::Flag,
+};
+
+/// The most data pages in a ring: 1 GiB.
+pub const MAX_PAGES: usize = 1 << 18;
+/// The most words in a record, with its header.
+pub(crate) const MAX_RECORD_WORDS: usize = u16::MAX as usize / 8;
+
+/// A user page and a ring of records, in one page-aligned block.
+///
+/// Every word is read and written atomically, so a program that has the block mapped can spoil only
+/// what it reads itself. So can writers on two CPUs at once.
+#[derive(Debug)]
+pub struct Ring {
+    memory: NonNull<u8>,
+    capacity: u64,
+    /// Turns a position into the offset of a word in the data.
+    mask: u64,
+    mode: Mode,
+    reserved: AtomicU64,
+    depth: AtomicU64,
+    scribbled: AtomicU64,
+    /// Records dropped, and not yet reported in the ring.
+    pub(crate) lost: AtomicU64,
+    pub(crate) paused: Flag,
+}
+
+// SAFETY: the ring owns `memory`, and touches it only through atomics.
+unsafe impl Send for Ring {}
+// SAFETY: as above.
+unsafe impl Sync for Ring {}
+
+impl Ring {
+    /// A ring of `data_pages`, which is zero or a power of two. With `overwrite`, new records replace
+    /// old ones; otherwise a full ring drops them. With `backward`, each record lies before the last.
+    pub fn new(data_pages: usize, overwrite: bool, backward: bool) -> Result<Self> {
+        let regular = data_pages == 0 || data_pages.is_power_of_two();
+        ErrorKind::Invalid.when(!regular, "a ring's size must be a power of two of pages")?;
+        ErrorKind::NoMemory.when(data_pages > MAX_PAGES, "a ring can be 1 GiB at most")?;
+        let capacity = (data_pages * PAGE_SIZE) as u64;
+        // SAFETY: the layout is at least a page.
+        let memory = NonNull::new(unsafe { alloc_zeroed(Self::layout(capacity)) });
+        let ring = Self {
+            memory: memory.ok_or_else(|| ErrorKind::NoMemory.because("there is no memory for the ring"))?,
+            capacity,
+            mask: capacity.saturating_sub(8),
+            mode: Mode { overwrite, backward },
+            reserved: AtomicU64::new(0),
+            depth: AtomicU64::new(0),
+            scribbled: AtomicU64::new(0),
+            lost: AtomicU64::new(0),
+            paused: Flag::default(),
+        };
+        ring.page::<{ offset_of!(UserPage, size) }>().store(96, Relaxed);
+        ring.page::<{ offset_of!(UserPage, data_offset) }>().store(PAGE_SIZE as u64, Relaxed);
+        ring.page::<{ offset_of!(UserPage, data_size) }>().store(capacity, Relaxed);
+        Ok(ring)
+    }
+
+    fn layout(capacity: u64) -> Layout {
+        Layout::from_size_align(PAGE_SIZE + capacity as usize, PAGE_SIZE).expect("the size is bounded")
+    }
+
+    /// The whole block, to map into a program. It is valid until the ring is dropped.
+    pub fn memory(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.memory, PAGE_SIZE + self.capacity as usize)
+    }
+
+    /// The word of the user page at `OFFSET`.
+    #[inline(always)]
+    pub(crate) fn page<const OFFSET: usize>(&self) -> &AtomicU64 {
+        const { assert!(OFFSET < PAGE_SIZE && OFFSET.is_multiple_of(8)) };
+        // SAFETY: the word is aligned and in the first page.
+        unsafe { self.memory.add(OFFSET).cast().as_ref() }
+    }
+
+    /// A copy of the user page, from between two updates.
+    pub fn user_page(&self) -> UserPage {
+        // SAFETY: the structure lies in the first page.
+        let words: &[AtomicU64; size_of::<UserPage>() / 8] = unsafe { self.memory.cast().as_ref() };
+        let lock = || self.page::<{ offset_of!(UserPage, lock) }>().load(Acquire);
+        loop {
+            let before = lock();
+            let copy = words.each_ref().map(|word| word.load(Relaxed));
+            fence(Acquire);
+            if before & 1 == 0 && before == lock() {
+                return zerocopy::transmute!(copy);
+            }
+            core::hint::spin_loop();
+        }
+    }
+
+    /// Appends the unread records to `out`, oldest first, and frees their space. Only one reader may do
+    /// so. A ring that overwrites or runs backward gives nothing; see [`snapshot`](Self::snapshot).
+    pub fn drain(&self, out: &mut Vec<u8>) {
+        if !self.mode.overwrite && !self.mode.backward {
+            Protocol::drain(self, out);
+        }
+    }
+
+    /// The whole records of a backward ring, oldest first. Any that a writer overwrites meanwhile are
+    /// left out. A forward ring gives nothing, since its oldest record's start cannot be found.
+    pub fn snapshot(&self) -> Vec<u8> {
+        if self.mode.backward { oldest_first(&self.copy_backward()) } else { Vec::new() }
+    }
+
+    /// Records dropped since the last LOST record. Add these after the final drain.
+    pub fn unreported_lost(&self) -> u64 {
+        self.lost.load(Relaxed)
+    }
+
+    /// How many reservations are open.
+    pub fn depth(&self) -> u64 {
+        self.depth.load(Relaxed)
+    }
+
+    /// Begins a record of `words` after its header. If there is no room, it is counted as lost.
+    #[inline]
+    pub fn reserve<'a>(
+        &'a self,
+        cpu: &'a OnCpu,
+        type_: u32,
+        misc: u16,
+        words: usize,
+    ) -> Option<Reservation<'a>> {
+        let mut record = if words < MAX_RECORD_WORDS { self.reserve_raw(cpu, words + 1) } else { None };
+        match &mut record {
+            Some(record) => record.header(type_, misc, words + 1),
+            None => _ = self.lost.fetch_add(1, Relaxed),
+        }
+        record
+    }
+
+    /// Claims `words`, for the caller to fill with whole records.
+    #[inline(always)]
+    pub(crate) fn reserve_raw<'a>(&'a self, _: &'a OnCpu, words: usize) -> Option<Reservation<'a>> {
+        if self.paused.get() {
+            return None;
+        }
+        let size = words as u64 * 8;
+        let Some(start) = self.begin(size) else {
+            self.finish();
+            return None;
+        };
+        // SAFETY: `begin` succeeded, so there are data pages after the first.
+        let data = unsafe { self.memory.add(PAGE_SIZE) };
+        Some(Reservation {
+            ring: self,
+            data,
+            mask: self.mask,
+            start,
+            size,
+            position: start,
+            cpu: PhantomData,
+        })
+    }
+
+    #[inline(always)]
+    fn cell(&self, cell: Cell) -> &AtomicU64 {
+        match cell {
+            Cell::Head => self.page::<{ offset_of!(UserPage, data_head) }>(),
+            Cell::Tail => self.page::<{ offset_of!(UserPage, data_tail) }>(),
+            Cell::Reserved => &self.reserved,
+            Cell::Depth => &self.depth,
+            Cell::Scribbled => &self.scribbled,
+            Cell::Data(position) => {
+                assert!(self.capacity != 0);
+                // SAFETY: the mask keeps the word aligned and inside the data pages, which exist.
+                unsafe { self.memory.add(PAGE_SIZE + (position & self.mask) as usize).cast().as_ref() }
+            }
+        }
+    }
+}
+
+/// Reverses the whole records at the start of `bytes`.
+fn oldest_first(bytes: &[u8]) -> Vec<u8> {
+    let mut whole: Vec<&[u8]> = records(bytes).flatten().map(|(_, record)| record).collect();
+    whole.reverse();
+    whole.concat()
+}
+
+impl Protocol for Ring {
+    #[inline(always)]
+    fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    #[inline(always)]
+    fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    #[inline(always)]
+    fn load(&self, cell: Cell, order: Ordering) -> u64 {
+        self.cell(cell).load(order)
+    }
+
+    #[inline(always)]
+    fn store(&self, cell: Cell, value: u64, order: Ordering) {
+        self.cell(cell).store(value, order);
+    }
+
+    #[inline(always)]
+    fn swap_if(&self, cell: Cell, old: u64, new: u64) -> bool {
+        self.cell(cell).compare_exchange(old, new, Release, Relaxed).is_ok()
+    }
+
+    #[inline(always)]
+    fn fence(&self, order: Ordering) {
+        fence(order);
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        // SAFETY: `new` allocated the block with this layout.
+        unsafe { dealloc(self.memory.as_ptr(), Self::layout(self.capacity)) };
+    }
+}
+
+/// Space in a ring. Fill it and [`commit`](Self::commit) it; dropping it discards the record.
+#[must_use]
+pub struct Reservation<'a> {
+    ring: &'a Ring,
+    data: NonNull<u8>,
+    mask: u64,
+    start: u64,
+    size: u64,
+    position: u64,
+    cpu: PhantomData<&'a OnCpu>,
+}
+
+impl Reservation<'_> {
+    /// Writes the next word. Words beyond the reserved number spoil other records.
+    #[inline(always)]
+    pub fn push(&mut self, word: u64) {
+        // SAFETY: the mask keeps the word aligned and inside the ring's data pages.
+        let cell: &AtomicU64 = unsafe { self.data.add((self.position & self.mask) as usize).cast().as_ref() };
+        cell.store(word, Relaxed);
+        self.position = self.position.wrapping_add(8);
+    }
+
+    /// Writes `bytes`, with zeros up to a whole word.
+    #[inline]
+    pub fn push_bytes(&mut self, bytes: &[u8]) {
+        let (words, rest) = bytes.as_chunks::<8>();
+        words.iter().for_each(|word| self.push(u64::from_le_bytes(*word)));
+        if !rest.is_empty() {
+            self.push(rest.iter().rev().fold(0, |high, &byte| high << 8 | u64::from(byte)));
+        }
+    }
+
+    /// Writes the header of a record of `words`, itself included.
+    #[inline(always)]
+    pub(crate) fn header(&mut self, type_: u32, misc: u16, words: usize) {
+        self.push(u64::from(type_) | u64::from(misc) << 32 | (words as u64 * 8) << 48);
+    }
+
+    /// Leaves `words` as they are.
+    #[inline]
+    pub(crate) fn skip(&mut self, words: usize) {
+        self.position = self.position.wrapping_add(words as u64 * 8);
+    }
+
+    /// Ends the record. Readers see it once every reservation that it interrupted has ended too.
+    #[inline(always)]
+    pub fn commit(self) {
+        self.publish();
+    }
+
+    /// Commits, and returns the new head if that moved it.
+    #[inline(always)]
+    pub(crate) fn publish(self) -> Option<u64> {
+        ManuallyDrop::new(self).ring.finish()
+    }
+}
+
+impl Drop for Reservation<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.ring.give_back(self.start, self.size);
+        self.ring.finish();
+    }
+}
