@@ -1,0 +1,121 @@
+//! Ways to make the model smaller, slower or broken, for tests of the software that drives it.
+
+use std::str::FromStr;
+
+use crate::profile::FIXED;
+
+/// Departures from the profile. The default is none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Options {
+    /// `counters=N`: at most this many general-purpose counters.
+    pub counters: Option<u32>,
+    /// `fixed=N`: only the fixed counters below this number.
+    pub fixed: Option<u32>,
+    /// `full-width=off`: no full-width aliases of the counters.
+    pub full_width: bool,
+    /// `pebs-format=N`: the PEBS format to announce, 0 for none. Records are written for 3 to 6.
+    pub pebs_format: Option<u8>,
+    /// `break=gp2`, `break=fixed0`: counters that hold their value and never count, as bits of GLOBAL_CTRL.
+    pub broken: u64,
+    /// `pmi=off`: overflows set their status bit and raise no interrupt.
+    pub pmi: bool,
+    /// `firmware=on`: start with counters running and an overflow unacknowledged.
+    pub firmware: bool,
+    /// `skid=N`: the plugin holds each PMI back for this many instructions more.
+    pub skid: u32,
+    /// `step=on`: QEMU must be run with `one-insn-per-tb=on`, so that an NMI can follow any instruction.
+    pub step: bool,
+    /// `trace=on`: the plugin logs each PMU register access and PMI.
+    pub trace: bool,
+}
+
+impl Default for Options {
+    fn default() -> Options {
+        Options {
+            counters: None,
+            fixed: None,
+            full_width: true,
+            pebs_format: None,
+            broken: 0,
+            pmi: true,
+            firmware: false,
+            skid: 0,
+            step: false,
+            trace: false,
+        }
+    }
+}
+
+/// Why a profile name or an option was refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum OptionError {
+    /// No such profile.
+    #[error("unknown PMU profile `{0}`; there are {names}", names = crate::Profile::ALL.map(crate::Profile::name).join(", "))]
+    UnknownProfile(String),
+    /// No such option.
+    #[error(
+        "unknown PMU option `{0}`; there are counters, fixed, full-width, pebs-format, break, pmi, firmware, \
+         skid, step and trace"
+    )]
+    UnknownOption(String),
+    /// The option does not take that value.
+    #[error("PMU option `{option}` needs {expected}")]
+    BadValue {
+        /// The option as given.
+        option: String,
+        /// What would have been accepted.
+        expected: &'static str,
+    },
+}
+
+impl Options {
+    /// Reads options of the form `KEY=VALUE`, in any letter case.
+    pub fn parse(options: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Options, OptionError> {
+        let mut parsed = Options::default();
+        options.into_iter().try_for_each(|option| parsed.set(option.as_ref()))?;
+        Ok(parsed)
+    }
+
+    fn set(&mut self, option: &str) -> Result<(), OptionError> {
+        let lower = option.to_ascii_lowercase();
+        let (key, value) = lower.split_once('=').unwrap_or((&lower, ""));
+        let value = value.trim();
+        let needs = |expected| OptionError::BadValue { option: option.into(), expected };
+        let switch = || match value {
+            "on" | "yes" | "true" | "1" => Ok(true),
+            "off" | "no" | "false" | "0" => Ok(false),
+            _ => Err(needs("`on` or `off`")),
+        };
+        match key.trim() {
+            "counters" => self.counters = Some(within(value, 1, 10).ok_or(needs("a number from 1 to 10"))?),
+            "fixed" => self.fixed = Some(within(value, 0, 7).ok_or(needs("a number from 0 to 7"))?),
+            "full-width" => self.full_width = switch()?,
+            "pebs-format" => {
+                self.pebs_format = Some(within(value, 0, 15).ok_or(needs("a number from 0 to 15"))?)
+            }
+            "break" => {
+                self.broken |= 1 << counter(value).ok_or(needs("`gp0` to `gp9` or `fixed0` to `fixed6`"))?
+            }
+            "pmi" => self.pmi = switch()?,
+            "firmware" => self.firmware = switch()?,
+            "skid" => self.skid = value.parse().map_err(|_| needs("a number of instructions"))?,
+            "step" => self.step = switch()?,
+            "trace" => self.trace = switch()?,
+            unknown => return Err(OptionError::UnknownOption(unknown.into())),
+        }
+        Ok(())
+    }
+}
+
+fn within<T: FromStr + PartialOrd>(text: &str, least: T, most: T) -> Option<T> {
+    text.parse().ok().filter(|number| (least..=most).contains(number))
+}
+
+fn counter(name: &str) -> Option<usize> {
+    match name.strip_prefix("fixed") {
+        Some(number) => Some(FIXED + within(number, 0, 6)?),
+        None => within(name.strip_prefix("gp")?, 0, 9),
+    }
+}

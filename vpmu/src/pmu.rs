@@ -1,0 +1,376 @@
+//! The counters: what runs, how it counts, and when it interrupts.
+//!
+//! Register writes (`msr`) only store what software wrote. [`Pmu::rewire`] then derives from all of them which
+//! counters run and what they see, so counting never decodes a register.
+
+use std::cell::Cell;
+
+use crate::catalog::{self, EXACT, Extra, Fidelity};
+use crate::event::{Signal, bits};
+use crate::profile::{Core, FIXED, Shape};
+use crate::{Event, Machine, Options, Profile, Ring, Tally, Violation, placement, sim};
+
+pub(crate) const COUNTER_MASK: u64 = (1 << 48) - 1;
+pub(crate) const SLOTS_COUNTER: usize = FIXED + 3;
+
+/// Bits of IA32_PERFEVTSELx. A fixed counter's control field is translated into the same bits.
+pub(crate) mod select {
+    pub const USR: u64 = 1 << 16;
+    pub const OS: u64 = 1 << 17;
+    pub const INT: u64 = 1 << 20;
+    pub const ANY_THREAD: u64 = 1 << 21;
+    pub const EN: u64 = 1 << 22;
+    pub const ADAPTIVE: u64 = 1 << 34;
+}
+
+/// Bits of IA32_PERF_GLOBAL_STATUS and IA32_PERF_GLOBAL_CTRL that are not counters.
+pub(crate) mod global {
+    pub const METRICS: u64 = 1 << 48;
+    pub const FROZEN: u64 = 1 << 59;
+    pub const BUFFER_THRESHOLD: u64 = 1 << 62;
+}
+
+const LVT_MASKED: u32 = 1 << 16;
+const FREEZE_ON_PMI: u64 = 1 << 12;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Counter {
+    pub value: u64,
+    pub select: u64,
+    pub signal: Signal,
+    /// It has overflowed with PEBS on, and its next event writes a record.
+    pub armed: bool,
+}
+
+/// The PMU of one logical CPU.
+#[derive(Clone, Debug)]
+pub struct Pmu {
+    pub(crate) shape: Shape,
+    options: Options,
+    pub(crate) counters: [Counter; FIXED + 7],
+    pub(crate) fixed_control: u64,
+    pub(crate) control: u64,
+    pub(crate) status: u64,
+    pub(crate) pebs_enable: u64,
+    pub(crate) pebs_data: u64,
+    pub(crate) ds_area: u64,
+    pub(crate) extra: Extra,
+    pub(crate) debug_control: u64,
+    pub(crate) misc_enable: u64,
+    /// The cycles behind the four bytes of PERF_METRICS.
+    pub(crate) metric_cycles: [u64; 4],
+    /// The counters that run in each ring.
+    running: [u64; 2],
+    ring: Ring,
+    lvtpc: u32,
+    pmi_raised: bool,
+    violations: Vec<Violation>,
+    totals: [Tally; 2],
+    pub(crate) accesses: Cell<u64>,
+    pub(crate) pmis: u64,
+    pub(crate) records: u64,
+    pub(crate) overflows: u64,
+}
+
+impl Pmu {
+    /// The PMU of CPU number `cpu`, as after reset. Events count as ring 3 until [`Pmu::set_ring`].
+    pub fn new(profile: Profile, cpu: usize, options: &Options) -> Pmu {
+        let shape = Shape::new(profile, cpu, options);
+        let mut pmu = Pmu {
+            shape,
+            options: options.clone(),
+            counters: [Counter::default(); FIXED + 7],
+            fixed_control: 0,
+            control: shape.general(),
+            status: 0,
+            pebs_enable: 0,
+            pebs_data: 0,
+            ds_area: 0,
+            extra: Extra::default(),
+            debug_control: 0,
+            misc_enable: crate::msr::misc_enable_at_reset(&shape),
+            metric_cycles: [0; 4],
+            running: [0; 2],
+            ring: Ring::User,
+            lvtpc: LVT_MASKED,
+            pmi_raised: false,
+            violations: Vec::new(),
+            totals: [Tally::default(); 2],
+            accesses: Cell::new(0),
+            pmis: 0,
+            records: 0,
+            overflows: 0,
+        };
+        if options.firmware {
+            pmu.counters[0].select = select::EN | select::INT | select::OS | select::USR | 0x00C4;
+            pmu.counters[0].value = COUNTER_MASK - 1_000_000;
+            pmu.set_fixed_control(if shape.has(FIXED) { 0b1011 } else { 0 });
+            (pmu.control, pmu.status) = (shape.counters, 1);
+        }
+        pmu.rewire();
+        pmu
+    }
+
+    /// Sets the privilege of the events that follow.
+    pub fn set_ring(&mut self, ring: Ring) {
+        self.ring = ring;
+    }
+
+    /// The privilege at which events count.
+    pub fn ring(&self) -> Ring {
+        self.ring
+    }
+
+    /// Lets `event` happen `times` times in a row. The time taken grows with the overflows, not with `times`.
+    pub fn count(&mut self, event: Event, times: u64, machine: &mut impl Machine) {
+        self.totals[self.ring as usize][event] += times;
+        self.in_turn(times, |counter| counter.signal.has(event), machine);
+    }
+
+    /// Like [`Pmu::count`], for the counters that select `code` (`0xUUEE`), be it modelled or not.
+    /// Fixed counters answer to their pseudo codes, 0x0100 and up.
+    pub fn count_code(&mut self, code: u16, times: u64, machine: &mut impl Machine) {
+        self.in_turn(times, |counter| counter.select as u16 == code, machine);
+    }
+
+    fn in_turn(&mut self, mut times: u64, sees: impl Fn(&Counter) -> bool, machine: &mut impl Machine) {
+        while times > 0 {
+            let seeing = bits(self.running_now()).filter(|&counter| sees(&self.counters[counter]));
+            let step = seeing.map(|counter| self.headroom_of(counter)).fold(times, u64::min);
+            self.advance(|counter| if sees(counter) { step } else { 0 }, machine);
+            times -= step;
+        }
+    }
+
+    /// Lets all the events of `tally` happen at once. A counter writes at most one PEBS record for them.
+    pub fn retire(&mut self, tally: &Tally, machine: &mut impl Machine) {
+        self.totals[self.ring as usize] += tally;
+        if self.control & global::METRICS != 0 && self.running_now() >> SLOTS_COUNTER & 1 != 0 {
+            self.metric_cycles.iter_mut().zip(sim::top_down(tally)).for_each(|(total, more)| *total += more);
+        }
+        self.advance(|counter| counter.signal.sum(tally), machine);
+    }
+
+    fn advance(&mut self, events: impl Fn(&Counter) -> u64, machine: &mut impl Machine) {
+        let mut recording = 0;
+        for index in bits(self.running_now()) {
+            let has_pebs = self.pebs() >> index & 1 != 0;
+            let counter = &mut self.counters[index];
+            let (events, was_armed) = (events(counter), counter.armed);
+            let sum = counter.value + events;
+            counter.value = sum & COUNTER_MASK;
+            let overflowed = sum > COUNTER_MASK;
+            let at_once = placement::has_precise_distribution(self.shape.core, index, counter.select as u16);
+            counter.armed |= overflowed && has_pebs;
+            if events > 0 && counter.armed && (was_armed || at_once || counter.value > 0) {
+                counter.armed = false;
+                // From here the value is the number of events that came after the recorded one.
+                counter.value -= u64::from(was_armed || !at_once).min(counter.value);
+                recording |= 1 << index;
+            }
+            if overflowed {
+                let interrupts = counter.select & select::INT != 0;
+                self.status |= 1 << index;
+                self.overflows += 1;
+                if interrupts {
+                    self.raise_pmi();
+                }
+            }
+        }
+        if recording != 0 {
+            self.assist(recording, machine);
+        }
+    }
+
+    fn headroom_of(&self, index: usize) -> u64 {
+        let counter = &self.counters[index];
+        if counter.armed { 1 } else { COUNTER_MASK + 1 - counter.value }
+    }
+
+    /// The least number of further cycles that could overflow a counter or write a record, if an instruction
+    /// takes a cycle or more and makes each event happen at most once.
+    pub fn headroom(&self) -> u64 {
+        let cycles_left = |index: usize| match self.counters[index].signal {
+            signal if signal == Signal::default() => u64::MAX,
+            signal if signal.has(Event::Slots) => self.headroom_of(index).div_ceil(sim::SLOTS_PER_CYCLE),
+            _ => self.headroom_of(index),
+        };
+        bits(self.running_now()).map(cycles_left).min().unwrap_or(u64::MAX)
+    }
+
+    fn running_now(&self) -> u64 {
+        self.running[self.ring as usize] & !self.options.broken
+    }
+
+    /// The counters that are enabled both locally and globally, in either ring.
+    pub(crate) fn running(&self) -> u64 {
+        self.running[0] | self.running[1]
+    }
+
+    /// The counters that have PEBS enabled. Without baseline the upper half of the register means other things.
+    pub(crate) fn pebs(&self) -> u64 {
+        self.pebs_enable & if self.shape.baseline { self.shape.counters } else { self.shape.general() }
+    }
+
+    /// Whether a running counter writes PEBS records, which need to know the very instruction.
+    pub fn needs_precision(&self) -> bool {
+        self.running() & self.pebs() != 0
+    }
+
+    /// Whether a running counter counts a simulated event, or records the data source of accesses.
+    pub fn needs_simulation(&self) -> bool {
+        const FREE: Signal = Signal::of(&[Event::Instructions, Event::Branches, Event::ReferenceCycles]);
+        bits(self.running()).any(|index| {
+            let signal = self.counters[index].signal;
+            let is_free = signal.meets(if self.pebs() >> index & 1 != 0 { FREE } else { EXACT });
+            signal != Signal::default() && !is_free && !signal.meets(FREE)
+        })
+    }
+
+    pub(crate) fn set_fixed_control(&mut self, control: u64) {
+        self.fixed_control = control;
+        for number in bits(self.shape.fixed()) {
+            let field = control >> (4 * number);
+            let meanings = [
+                (0, select::OS | select::EN),
+                (1, select::USR | select::EN),
+                (3, select::INT),
+                (32, select::ADAPTIVE),
+            ];
+            let flags =
+                meanings.iter().filter(|(bit, _)| field >> bit & 1 != 0).fold(0, |all, (_, flag)| all | flag);
+            self.counters[FIXED + number].select = flags | u64::from(catalog::pseudo_code(number));
+        }
+    }
+
+    /// Works out what runs, after a change to any register.
+    pub(crate) fn rewire(&mut self) {
+        let enabled = if self.status & global::FROZEN != 0 { 0 } else { self.control & self.shape.counters };
+        self.running = [0; 2];
+        for index in bits(enabled) {
+            let counter = &mut self.counters[index];
+            if counter.select & select::EN != 0 {
+                counter.signal = catalog::signal(self.shape.core, counter.select, &self.extra);
+                self.running[Ring::Kernel as usize] |= u64::from(counter.select & select::OS != 0) << index;
+                self.running[Ring::User as usize] |= u64::from(counter.select & select::USR != 0) << index;
+            }
+        }
+        for index in bits(self.running() & self.shape.general()) {
+            if let Some(violation) = self.misplaced(index) {
+                self.violate(violation);
+            }
+        }
+    }
+
+    fn misplaced(&self, counter: usize) -> Option<Violation> {
+        let (core, select) = (self.shape.core, self.counters[counter].select);
+        let code = select as u16;
+        let is_latency = code == catalog::load_latency_code(core);
+        if code as u8 == 0 && code != 0 {
+            Some(Violation::PseudoCode { counter, code })
+        } else if self.shape.under_kvm() {
+            None // the host chooses the real counter
+        } else if placement::counting(core, code) >> counter & 1 == 0 {
+            Some(Violation::WrongCounter { counter, code })
+        } else if self.pebs() >> counter & 1 == 0 {
+            None
+        } else if placement::precise(core, select) >> counter & 1 == 0 {
+            Some(Violation::NotPrecise { counter, select })
+        } else if is_latency && core == Core::Skylake && self.pebs_enable >> (32 + counter) & 1 == 0 {
+            Some(Violation::LoadLatency { counter, problem: "without its enable bit in PEBS_ENABLE" })
+        } else if is_latency && self.extra.load_latency < 3 {
+            Some(Violation::LoadLatency { counter, problem: "with a threshold below 3" })
+        } else {
+            None
+        }
+    }
+
+    pub(crate) fn violate(&mut self, violation: Violation) {
+        if !self.violations.contains(&violation) {
+            self.violations.push(violation);
+        }
+    }
+
+    /// The distinct violations since the last call.
+    pub fn take_violations(&mut self) -> Vec<Violation> {
+        std::mem::take(&mut self.violations)
+    }
+
+    pub(crate) fn raise_pmi(&mut self) {
+        self.pmi_raised = self.options.pmi;
+        if self.debug_control & FREEZE_ON_PMI != 0 {
+            self.status |= global::FROZEN;
+            self.rewire();
+        }
+    }
+
+    /// Whether a PMI is on its way to the local APIC.
+    pub fn pmi_pending(&self) -> bool {
+        self.pmi_raised
+    }
+
+    /// Delivers the pending PMI if LVTPC is unmasked, which masks it. The caller then runs the handler.
+    ///
+    /// A PMI that finds LVTPC masked waits until it is unmasked, until the status register has been cleared,
+    /// or until [`Pmu::drop_pmi`].
+    pub fn take_pmi(&mut self) -> bool {
+        let delivered = self.pmi_raised && !self.lvtpc_masked();
+        if delivered {
+            self.pmi_raised = false;
+            self.lvtpc |= LVT_MASKED;
+            self.pmis += 1;
+        }
+        delivered
+    }
+
+    /// Loses the pending PMI.
+    pub fn drop_pmi(&mut self) {
+        self.pmi_raised = false;
+    }
+
+    /// The local APIC's performance-counter entry. It is masked after reset.
+    pub fn lvtpc(&self) -> u32 {
+        self.lvtpc
+    }
+
+    /// Whether [`Pmu::lvtpc`] has its mask bit set.
+    pub fn lvtpc_masked(&self) -> bool {
+        self.lvtpc & LVT_MASKED != 0
+    }
+
+    /// Writes the local APIC's performance-counter entry; 0x400 is an unmasked NMI.
+    pub fn set_lvtpc(&mut self, value: u32) {
+        self.lvtpc = value;
+    }
+
+    /// Makes the lowest counter that samples by interrupt overflow now, as if the rest of its period had passed.
+    /// Returns false if there is none.
+    pub fn force_overflow(&mut self) -> bool {
+        let samples = |counter: &Counter| {
+            counter.select & (select::EN | select::INT) == select::EN | select::INT
+                && counter.value >> 32 == 0xFFFF
+        };
+        let Some(index) = bits(self.shape.counters).find(|&index| samples(&self.counters[index])) else {
+            return false;
+        };
+        self.counters[index].value = 0;
+        self.status |= 1 << index;
+        self.overflows += 1;
+        true
+    }
+
+    /// Everything that has happened in `ring` since reset, whether or not a counter saw it.
+    pub fn total(&self, ring: Ring) -> &Tally {
+        &self.totals[ring as usize]
+    }
+
+    /// How many `rdmsr`, `wrmsr` and `rdpmc` instructions have reached the PMU.
+    pub fn accesses(&self) -> u64 {
+        self.accesses.get()
+    }
+
+    /// How far this CPU's count of a raw event configuration can be believed.
+    pub fn fidelity(&self, config: u64) -> Fidelity {
+        catalog::fidelity(self.shape.core, config)
+    }
+}

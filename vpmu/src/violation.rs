@@ -1,0 +1,35 @@
+//! Programming that silicon accepts without a fault, and then answers with wrong or undefined results.
+
+/// A rule of the hardware that software broke. Counters are numbered as in GLOBAL_CTRL: fixed 0 is 32.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what each field is")]
+pub enum Violation {
+    /// An event runs on a counter that is not wired to it.
+    #[error("counter {counter} cannot count event {code:#06x}")]
+    WrongCounter { counter: usize, code: u16 },
+    /// A code that only names a fixed counter in software reached an event select register.
+    #[error("counter {counter} runs with the pseudo code {code:#06x}")]
+    PseudoCode { counter: usize, code: u16 },
+    /// PEBS runs for an event, or on a counter, that does not support it.
+    #[error("counter {counter} cannot take PEBS records with event select {select:#x}")]
+    NotPrecise { counter: usize, select: u64 },
+    /// The load-latency event runs without the rest of its set-up.
+    #[error("counter {counter} counts load latency {problem}")]
+    LoadLatency { counter: usize, problem: &'static str },
+    /// A PEBS counter was changed without being stopped first.
+    #[error("MSR {msr:#x} was changed while counter {counter} was running with PEBS")]
+    RunningPebsChanged { counter: usize, msr: u32 },
+    /// The record layout changed under records that were written with the old one.
+    #[error("PEBS_DATA_CFG was changed with {bytes} bytes of records still in the buffer")]
+    UndrainedRecords { bytes: u64 },
+    /// The DS area or the PEBS buffer is not mapped as the manual demands.
+    #[error("the debug store at {address:#x} is {problem}")]
+    DebugStoreUnusable { address: u64, problem: &'static str },
+    /// The PEBS index points outside its buffer.
+    #[error("the PEBS index {index:#x} is outside the buffer from {base:#x} to {maximum:#x}")]
+    IndexOutsideBuffer { base: u64, index: u64, maximum: u64 },
+    /// DS-based PEBS was started although the announced format is not one of its formats.
+    #[error("PEBS was used although its format is {format}")]
+    UnknownFormat { format: u64 },
+}
