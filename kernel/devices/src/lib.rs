@@ -8,4 +8,7 @@
 extern crate alloc;
 
 pub mod disk;
+pub mod keyboard;
 pub mod results;
+pub mod screen;
+pub mod usb;

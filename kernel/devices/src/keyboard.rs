@@ -1,0 +1,123 @@
+//! The PS/2 keyboard, as an i8042 controller presents it, with the US layout.
+//!
+//! Keys come out as the bytes a terminal would send, so the console cannot tell them from the UART's.
+
+use pc_keyboard::layouts::Us104Key;
+use pc_keyboard::{DecodedKey, HandleControl, KeyCode, PS2Keyboard, ScancodeSet1};
+
+pub(crate) const ENTER: &[u8] = b"\r";
+pub(crate) const UP: &[u8] = b"\x1b[A";
+pub(crate) const DOWN: &[u8] = b"\x1b[B";
+pub(crate) const PAGE_UP: &[u8] = b"\x1b[5~";
+pub(crate) const PAGE_DOWN: &[u8] = b"\x1b[6~";
+
+const DATA: u16 = 0x60;
+const STATUS: u16 = 0x64;
+const COMMAND: u16 = 0x64;
+
+const HAS_OUTPUT: u8 = 1 << 0;
+const BUSY: u8 = 1 << 1;
+const FROM_MOUSE: u8 = 1 << 5;
+
+const READ_CONFIGURATION: u8 = 0x20;
+const WRITE_CONFIGURATION: u8 = 0x60;
+const DISABLE_MOUSE: u8 = 0xA7;
+const DISABLE_KEYBOARD: u8 = 0xAD;
+const ENABLE_KEYBOARD: u8 = 0xAE;
+const START_SCANNING: u8 = 0xF4;
+
+const KEYBOARD_INTERRUPT: u8 = 1 << 0;
+const MOUSE_INTERRUPT: u8 = 1 << 1;
+const TRANSLATE_TO_SET_1: u8 = 1 << 6;
+
+/// A port read takes about a microsecond, so this bounds each wait to about half a second.
+const POLLS: u32 = 500_000;
+/// More than any controller buffers.
+const LONGEST_BURST: usize = 64;
+
+/// Access to the controller's two I/O ports.
+pub trait Ports {
+    /// Reads a byte.
+    fn read(&mut self, port: u16) -> u8;
+    /// Writes a byte.
+    fn write(&mut self, port: u16, value: u8);
+}
+
+/// A keyboard that raises IRQ 1 when it has something to say.
+pub struct Keyboard<P> {
+    ports: P,
+    decoder: PS2Keyboard<Us104Key, ScancodeSet1>,
+}
+
+impl<P: Ports> Keyboard<P> {
+    /// Starts the keyboard, or gives `None` if no controller answers.
+    pub fn start(mut ports: P) -> Option<Self> {
+        // An absent device reads as all ones.
+        if ports.read(STATUS) == 0xFF {
+            return None;
+        }
+        let decoder = PS2Keyboard::new(ScancodeSet1::new(), Us104Key, HandleControl::MapLettersToUnicode);
+        let mut keyboard = Self { ports, decoder };
+        // With both devices off and their bytes gone, the next byte can only be the controller's answer.
+        keyboard.send(COMMAND, DISABLE_KEYBOARD)?;
+        keyboard.send(COMMAND, DISABLE_MOUSE)?;
+        keyboard.wait(BUSY, 0)?;
+        keyboard.drain(|_| ());
+        keyboard.send(COMMAND, READ_CONFIGURATION)?;
+        keyboard.wait(HAS_OUTPUT, HAS_OUTPUT)?;
+        let configuration = keyboard.ports.read(DATA) & !MOUSE_INTERRUPT;
+        keyboard.send(COMMAND, WRITE_CONFIGURATION)?;
+        keyboard.send(DATA, configuration | KEYBOARD_INTERRUPT | TRANSLATE_TO_SET_1)?;
+        keyboard.send(COMMAND, ENABLE_KEYBOARD)?;
+        // Its acknowledgement is no key's code, so the decoder drops it.
+        keyboard.send(DATA, START_SCANNING)?;
+        Some(keyboard)
+    }
+
+    /// Empties the controller, and calls `pressed` with the bytes of each key.
+    pub fn drain(&mut self, mut pressed: impl FnMut(&[u8])) {
+        for _ in 0..LONGEST_BURST {
+            let status = self.ports.read(STATUS);
+            if status & HAS_OUTPUT == 0 {
+                return;
+            }
+            let code = self.ports.read(DATA);
+            if status & FROM_MOUSE != 0 {
+                continue;
+            }
+            let event = self.decoder.add_byte(code).ok().flatten();
+            match event.and_then(|event| self.decoder.process_keyevent(event)) {
+                Some(DecodedKey::Unicode('\n')) => pressed(ENTER),
+                Some(DecodedKey::Unicode('\x08')) => pressed(b"\x7f"),
+                Some(DecodedKey::Unicode('\x7f')) => pressed(b"\x1b[3~"),
+                Some(DecodedKey::Unicode(character)) => {
+                    pressed(character.encode_utf8(&mut [0; 4]).as_bytes())
+                }
+                Some(DecodedKey::RawKey(key)) => escape_sequence(key).into_iter().for_each(&mut pressed),
+                None => {}
+            }
+        }
+    }
+
+    fn wait(&mut self, mask: u8, wanted: u8) -> Option<()> {
+        (0..POLLS).any(|_| self.ports.read(STATUS) & mask == wanted).then_some(())
+    }
+
+    fn send(&mut self, port: u16, value: u8) -> Option<()> {
+        self.wait(BUSY, 0).map(|()| self.ports.write(port, value))
+    }
+}
+
+fn escape_sequence(key: KeyCode) -> Option<&'static [u8]> {
+    Some(match key {
+        KeyCode::ArrowUp => UP,
+        KeyCode::ArrowDown => DOWN,
+        KeyCode::ArrowRight => b"\x1b[C",
+        KeyCode::ArrowLeft => b"\x1b[D",
+        KeyCode::Home => b"\x1b[H",
+        KeyCode::End => b"\x1b[F",
+        KeyCode::PageUp => PAGE_UP,
+        KeyCode::PageDown => PAGE_DOWN,
+        _ => return None,
+    })
+}
