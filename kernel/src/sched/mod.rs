@@ -1,0 +1,15 @@
+//! Threads, and which CPU runs them.
+//!
+//! The kernel is not preemptive: a thread leaves its CPU only through its own [`Running`] token,
+//! which it does when it waits, yields, or is about to return to ring 3 with its slice used up.
+//! Each CPU has a plain queue. A CPU with one thread has no slice, and so takes no interrupt.
+
+mod queue;
+mod running;
+mod switch;
+mod thread;
+
+pub use queue::{Queue, preferred_cpu, rank_cpus};
+pub use running::Running;
+pub use switch::become_idle;
+pub use thread::{Identity, Thread, spawn};

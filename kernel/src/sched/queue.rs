@@ -1,0 +1,123 @@
+//! Each CPU's run queue, and the choice of CPU for a thread.
+
+use super::thread::{Identity, Thread};
+use crate::cpu::{self, Cpu, apic};
+use crate::mem::paging::{OutOfMemory, Root};
+use crate::mem::stack::Kind;
+use crate::sync::{IrqLock, IrqsOff};
+use crate::time::{self, Purpose};
+use alloc::collections::VecDeque;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use linux::kernel::CpuSet;
+use spin::Once;
+
+const SLICE_NS: u64 = 3_000_000;
+
+pub struct Queue {
+    /// Set when the running thread should make way at its next chance.
+    pub must_yield: AtomicBool,
+    /// The running thread, as a raw `Arc`. See [`Queue::current`].
+    pub(super) current: AtomicPtr<Thread>,
+    pub(super) idle: Arc<Thread>,
+    pub(super) waiting: IrqLock<VecDeque<Arc<Thread>>>,
+    /// How many threads are running or waiting here.
+    pub(super) load: AtomicUsize,
+}
+
+/// The CPUs in the order in which programs should get them.
+static RANKING: Once<Vec<&'static Cpu>> = Once::new();
+
+#[derive(PartialEq)]
+pub(super) enum Reason {
+    Woken,
+    Yielded,
+}
+
+impl Queue {
+    pub fn new(cpu: usize) -> Result<Self, OutOfMemory> {
+        let (identity, here) = (Identity { pid: 0, tid: 0 }, CpuSet::from_iter([cpu]));
+        let idle = Thread::new(identity, Kind::Thread, here, Root::kernel(), (), super::switch::idle)?;
+        Ok(Self {
+            must_yield: AtomicBool::new(false),
+            current: AtomicPtr::new(Arc::into_raw(idle.clone()).cast_mut()),
+            idle,
+            waiting: IrqLock::new(VecDeque::new()),
+            load: AtomicUsize::new(0),
+        })
+    }
+
+    /// A stack that is free until the CPU becomes idle for the first time.
+    pub fn idle_stack(&self) -> u64 {
+        self.idle.saved_rsp.load(Relaxed) & !15
+    }
+
+    /// Looks at the thread that is running. Any context may, on this queue's own CPU.
+    #[inline]
+    #[allow(unsafe_code)]
+    pub fn current<R>(&self, look: impl FnOnce(&Thread) -> R) -> R {
+        // SAFETY: the reference that `current` stands for is let go only by the next thread on this
+        // CPU, which cannot run before the caller has returned.
+        look(unsafe { &*self.current.load(Relaxed) })
+    }
+
+    /// Whether `thread` is the one running. Any CPU may ask.
+    pub fn is_running(&self, thread: &Thread) -> bool {
+        core::ptr::eq(self.current.load(SeqCst), thread)
+    }
+
+    /// Decides, on this queue's own CPU, how long the running thread may go on.
+    pub fn review(&self, timer: &time::Timer, off: &IrqsOff) {
+        match self.waiting.with(|waiting| waiting.front().map(|next| next.is_program())) {
+            None => timer.set(Purpose::Slice, None, off),
+            // The console goes first, so that it drains rings in time and answers Ctrl-C.
+            Some(false) => self.must_yield.store(true, Relaxed),
+            Some(true) if timer.is_set(Purpose::Slice) => {}
+            Some(true) => timer.set(Purpose::Slice, Some(time::now() + SLICE_NS), off),
+        }
+    }
+}
+
+/// Orders the CPUs: away from the console's core, performance cores first, then a core of their own.
+pub fn rank_cpus() {
+    let core = |cpu: &Cpu| cpu.topology.get().map(|topology| topology.core);
+    let mut cpus: Vec<_> = cpu::all().collect();
+    let console_core = core(cpus[0]);
+    cpus.sort_by_cached_key(|&cpu| {
+        let efficiency = cpu.topology.get().is_some_and(|topology| topology.efficiency_core);
+        let second_thread = cpu::all().take(cpu.index).any(|earlier| core(earlier) == core(cpu));
+        (cpu.index == 0, core(cpu) == console_core, efficiency, second_thread)
+    });
+    RANKING.call_once(|| cpus);
+}
+
+/// The CPU that a new thread would get: the best of those in `allowed` that have the least to do.
+pub fn preferred_cpu(allowed: &CpuSet) -> &'static Cpu {
+    let ranking = RANKING.get().into_iter().flatten().filter(|cpu| allowed.contains(cpu.index));
+    ranking.copied().min_by_key(|cpu| cpu.queue.load.load(Relaxed)).unwrap_or_else(cpu::this)
+}
+
+/// Puts a thread that is on no CPU into a queue. It stays where it was unless another has less to do.
+pub(super) fn place(thread: Arc<Thread>, reason: Reason) {
+    let off = IrqsOff::new();
+    let load = |cpu: &Cpu| cpu.queue.load.load(Relaxed);
+    let cpu = thread.affinity.with(|allowed| {
+        match thread.cpu().filter(|&last| allowed.contains(last)).and_then(cpu::get) {
+            Some(last) if load(last) == 0 => last,
+            Some(last) => core::cmp::min_by_key(last, preferred_cpu(allowed), |cpu| load(cpu)),
+            None => preferred_cpu(allowed),
+        }
+    });
+    cpu.queue.load.fetch_add(1, SeqCst);
+    cpu.queue.waiting.with(|waiting| match reason == Reason::Woken && !thread.is_program() {
+        true => waiting.push_front(thread),
+        false => waiting.push_back(thread),
+    });
+    if core::ptr::eq(cpu, cpu::this()) {
+        cpu.queue.review(&cpu.timer, &off);
+    } else {
+        apic::poke(cpu.apic_id);
+    }
+}

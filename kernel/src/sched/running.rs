@@ -1,0 +1,89 @@
+//! The running thread's right to leave its CPU.
+#![allow(unsafe_code)]
+
+use super::switch::{Leaving, switch};
+use super::thread::{AWAKE, Thread, WOKEN};
+use crate::cpu;
+use crate::sync::IrqsOff;
+use crate::time::{self, Alarm};
+use alloc::sync::Arc;
+use core::marker::PhantomData;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::task::Waker;
+use linux::kernel::CpuSet;
+
+/// Each thread has exactly one, and handlers have none. Every way to sleep or move takes it by
+/// `&mut`, so none can be reached while something borrows it.
+pub struct Running {
+    thread: Arc<Thread>,
+    not_send: PhantomData<*const ()>,
+}
+
+impl Running {
+    /// Makes the token, and turns interrupts on.
+    ///
+    /// # Safety
+    /// A thread calls this once, as its first act.
+    pub unsafe fn begin() -> Self {
+        let thread = cpu::this().queue.current.load(Relaxed);
+        // SAFETY: `current` is a raw `Arc`, and is this thread.
+        let thread = unsafe {
+            Arc::increment_strong_count(thread);
+            Arc::from_raw(thread)
+        };
+        x86_64::instructions::interrupts::enable();
+        Self { thread, not_send: PhantomData }
+    }
+
+    #[inline]
+    pub fn thread(&self) -> &Arc<Thread> {
+        &self.thread
+    }
+
+    /// The handle that ends [`Running::park`].
+    pub fn waker(&self) -> Waker {
+        self.thread.clone().into()
+    }
+
+    /// Sleeps until woken, or until `deadline`. A wake-up since the last park ends it at once.
+    pub fn park(&mut self, deadline: Option<u64>) {
+        if self.thread.state.swap(AWAKE, SeqCst) == WOKEN || deadline.is_some_and(|end| end <= time::now()) {
+            return;
+        }
+        let _alarm = deadline.map(|deadline| Alarm::new(deadline, self.waker()));
+        switch(Leaving::Park, &IrqsOff::new());
+        self.thread.state.swap(AWAKE, SeqCst);
+    }
+
+    /// Sleeps for at least `nanoseconds`.
+    pub fn sleep(&mut self, nanoseconds: u64) {
+        let deadline = time::now().saturating_add(nanoseconds);
+        while time::now() < deadline {
+            self.park(Some(deadline));
+        }
+    }
+
+    /// Lets the threads that wait for this CPU run first.
+    pub fn yield_now(&mut self) {
+        let (off, queue) = (IrqsOff::new(), &cpu::this().queue);
+        queue.must_yield.store(false, Relaxed);
+        if queue.waiting.with(|waiting| !waiting.is_empty()) {
+            switch(Leaving::Yield, &off);
+        }
+    }
+
+    /// Confines the thread to `cpus`, at least one of which is running, and moves it there.
+    pub fn set_affinity(&mut self, cpus: &CpuSet) {
+        self.thread.affinity.with(|affinity| *affinity = *cpus);
+        if !cpus.contains(cpu::this().index) {
+            switch(Leaving::Yield, &IrqsOff::new());
+        }
+    }
+
+    /// Ends the thread. Nothing that is left on its stack is dropped.
+    pub fn exit(self) -> ! {
+        drop(self);
+        switch(Leaving::Exit, &IrqsOff::new());
+        unreachable!()
+    }
+}

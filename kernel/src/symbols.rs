@@ -1,0 +1,51 @@
+//! The kernel's own symbols, readable with no lock and no heap.
+//!
+//! The build appends a length and then lines of `START SIZE NAME`, in hexadecimal, as the image's
+//! last segment.
+#![allow(unsafe_code)]
+
+use core::ops::Range;
+
+unsafe extern "C" {
+    safe static _stext: u8;
+    safe static _etext: u8;
+    safe static _symbols: u64;
+    /// An ELF note: a 16-byte header, then the SHA-1.
+    safe static _build_id_note: [u8; 36];
+}
+
+/// The addresses of the kernel's code.
+pub fn text() -> Range<u64> {
+    (&raw const _stext) as u64..(&raw const _etext) as u64
+}
+
+/// The first address after the loaded image.
+pub fn image_end() -> u64 {
+    table().as_ptr_range().end as u64
+}
+
+/// The image's GNU build id.
+pub fn build_id() -> &'static [u8] {
+    &_build_id_note[16..]
+}
+
+fn table() -> &'static [u8] {
+    let start = core::ptr::with_exposed_provenance((&raw const _symbols) as usize + size_of::<u64>());
+    // SAFETY: the build puts that many bytes after the length, in a read-only segment.
+    unsafe { core::slice::from_raw_parts(start, _symbols as usize) }
+}
+
+/// Every function, in address order.
+pub fn all() -> impl Iterator<Item = (Range<u64>, &'static str)> {
+    str::from_utf8(table()).unwrap_or_default().lines().filter_map(|line| {
+        let mut fields = line.splitn(3, ' ');
+        let mut number = || u64::from_str_radix(fields.next()?, 16).ok();
+        let (start, size) = (number()?, number()?);
+        Some((start..start + size, fields.next()?))
+    })
+}
+
+/// The function that holds `address`, and how far into it that is.
+pub fn find(address: u64) -> Option<(&'static str, u64)> {
+    all().find(|(range, _)| range.contains(&address)).map(|(range, name)| (name, address - range.start))
+}

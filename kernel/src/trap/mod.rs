@@ -1,0 +1,191 @@
+//! Where exceptions, interrupts and NMIs go, once `entry.s` has saved the registers.
+//!
+//! | Trap | Stack | May |
+//! |---|---|---|
+//! | system call, exception from ring 3 | the thread's | sleep |
+//! | interrupt | the CPU's interrupt stack | wake threads, take an `IrqLock` |
+//! | #PF or #GP in ring 0 | #PF's own; the current one | resume at a fixup, or crash |
+//! | NMI | its own | nothing that waits, allocates or prints |
+//! | #DF, #MC | #DF's own | crash |
+#![allow(unsafe_code)]
+
+mod crash;
+
+use crate::cpu::{self, Cpu, apic, call, recover};
+use crate::mem::stack;
+use crate::sync::IrqsOff;
+use crate::time::Purpose;
+use crate::{board, program};
+use core::arch::asm;
+use core::mem::offset_of;
+use core::sync::atomic::Ordering::Relaxed;
+use linux::Regs;
+use x86_64::instructions::segmentation::GS;
+use x86_64::registers::control::Cr2;
+use x86_64::registers::model_specific::GsBase;
+
+pub mod vectors {
+    pub const DEBUG: u8 = 1;
+    pub const NMI: u8 = 2;
+    pub const BREAKPOINT: u8 = 3;
+    pub const DOUBLE_FAULT: u8 = 8;
+    pub const GENERAL_PROTECTION: u8 = 13;
+    pub const PAGE_FAULT: u8 = 14;
+    pub const MACHINE_CHECK: u8 = 18;
+    pub const TIMER: u8 = 32;
+    /// From another CPU, or from this one's NMI: there is something to look at.
+    pub const POKE: u8 = 33;
+    pub const FIRST_DEVICE: u8 = 48;
+    pub const SPURIOUS: u8 = 255;
+}
+
+core::arch::global_asm!(
+    include_str!("entry.s"),
+    ERROR_CODE_VECTORS = const 1u32 << 8 | 0b11111 << 10 | 1 << 17 | 1 << 21 | 0b11 << 29,
+    RBP = const offset_of!(Regs, rbp),
+    R11 = const offset_of!(Regs, r11),
+    ERROR_CODE = const offset_of!(Regs, orig_rax),
+    RIP = const offset_of!(Regs, rip),
+    CS = const offset_of!(Regs, cs),
+    RSP = const offset_of!(Regs, rsp),
+    FRAME_SIZE = const size_of::<Regs>(),
+    USER_CS = const Regs::USER_CS,
+    USER_SS = const Regs::USER_SS,
+    FRAME_END = const offset_of!(Cpu, frame_end),
+    USER_RSP = const offset_of!(Cpu, user_rsp),
+    kernel_trap = sym kernel_trap,
+    user_trap = sym user_trap,
+    syscall = sym program::syscall,
+    nmi = sym nmi,
+);
+
+unsafe extern "C" {
+    fn trap_stubs();
+    fn nmi_entry();
+    fn syscall_entry();
+    /// Calls `work(argument, vector)` on the unused stack below `top`.
+    pub fn call_on_stack(argument: *const (), vector: u8, top: u64, work: extern "C" fn(*const (), u8));
+    pub fn return_to_user() -> !;
+}
+
+/// The address for a vector's gate.
+pub fn entry_point(vector: u8) -> u64 {
+    match vector {
+        vectors::NMI => nmi_entry as *const () as u64,
+        _ => trap_stubs as *const () as u64 + 16 * u64::from(vector),
+    }
+}
+
+pub fn syscall_entry_point() -> u64 {
+    syscall_entry as *const () as u64
+}
+
+/// The caller's frame pointer.
+#[inline(always)]
+pub fn frame_pointer() -> u64 {
+    let rbp;
+    // SAFETY: this only reads a register.
+    unsafe { asm!("mov {}, rbp", out(reg) rbp, options(nomem, nostack, preserves_flags)) };
+    rbp
+}
+
+/// Follows the kernel's frame records from `rbp`, across stacks, reading them through `read`.
+///
+/// A link must lead up its own stack or into another. Links can still go round between stacks, so
+/// the caller takes only so many.
+#[inline]
+pub fn return_addresses(mut rbp: u64, read: impl Fn(u64) -> Option<u64>) -> impl Iterator<Item = u64> {
+    core::iter::from_fn(move || {
+        let (_, range) = stack::slot_of(rbp).filter(|(_, range)| range.contains(&rbp))?;
+        let (link, address) = (read(rbp)?, read(rbp + 8)?);
+        rbp = if (range.start..=rbp).contains(&link) { 0 } else { link };
+        Some(address)
+    })
+}
+
+/// Runs `work` with the kernel's GS base, for a trap that can land between a `swapgs` and the
+/// change of ring. A program's GS base is always 0.
+#[inline(always)]
+fn with_kernel_gs(regs: &mut Regs, work: impl FnOnce(&mut Regs)) {
+    let swap = || {
+        // SAFETY: the swaps come in a pair, round code that needs the kernel's base.
+        unsafe { GS::swap() };
+        core::sync::atomic::compiler_fence(core::sync::atomic::Ordering::SeqCst);
+    };
+    let foreign = regs.cs & 3 != 0 || GsBase::read().is_null();
+    if foreign {
+        swap();
+    }
+    work(regs);
+    if foreign {
+        swap();
+    }
+}
+
+extern "C" fn kernel_trap(regs: &mut Regs, vector: u8) {
+    if vector >= vectors::TIMER {
+        return interrupt(regs, vector);
+    }
+    with_kernel_gs(regs, |regs| match vector {
+        vectors::PAGE_FAULT => cpu::this().tables.nest_faults(|| recover_or_crash(regs, vector)),
+        vectors::GENERAL_PROTECTION => recover_or_crash(regs, vector),
+        // A program's single step, put off by `mov ss` until it had entered the kernel.
+        vectors::DEBUG => {}
+        _ => crash::fatal_trap(regs, vector),
+    });
+}
+
+fn recover_or_crash(regs: &mut Regs, vector: u8) {
+    regs.rip = recover::resume_point(regs.rip).unwrap_or_else(|| crash::fatal_trap(regs, vector));
+    cpu::this().counts.recovered_faults.add_one();
+}
+
+extern "C" fn user_trap(frame: &mut program::Frame, vector: u8) {
+    match vector {
+        vectors::DOUBLE_FAULT | vectors::MACHINE_CHECK => crash::fatal_trap(&frame.regs, vector),
+        vectors::TIMER.. => interrupt(&frame.regs, vector),
+        _ => frame.exception(vector, Cr2::read_raw()),
+    }
+    frame.prepare_to_return();
+}
+
+fn interrupt(regs: &Regs, vector: u8) {
+    extern "C" fn serve(_regs: *const (), vector: u8) {
+        let (cpu, off) = (cpu::this(), IrqsOff::new());
+        cpu.counts.interrupts.add_one();
+        if vector == vectors::SPURIOUS {
+            return;
+        }
+        apic::end_of_interrupt();
+        match vector {
+            vectors::TIMER => cpu.timer.expire(&off, |purpose| match purpose {
+                Purpose::Slice => cpu.queue.must_yield.store(true, Relaxed),
+                Purpose::Perf => {}
+            }),
+            vectors::POKE => {
+                call::serve(cpu, &off);
+                cpu.queue.review(&cpu.timer, &off);
+            }
+            _ => board::irq::dispatch(vector),
+        }
+    }
+    // SAFETY: handlers keep interrupts off, so the interrupt stack is free.
+    unsafe { call_on_stack(core::ptr::from_ref(regs).cast(), vector, cpu::this().interrupt_stack, serve) };
+}
+
+extern "C" fn nmi(regs: &mut Regs) {
+    with_kernel_gs(regs, |_regs| {
+        let cpu = cpu::this();
+        // This may have interrupted a #PF that has not read CR2 yet.
+        let cr2 = Cr2::read_raw();
+        cpu.counts.nmis.add_one();
+        cpu.tables.nest_faults(|| {
+            crash::halt_if_crashed();
+            cpu.counts.unclaimed_nmis.add_one();
+        });
+        if Cr2::read_raw() != cr2 {
+            // SAFETY: CR2 only reports; writing it changes nothing else.
+            unsafe { asm!("mov cr2, {}", in(reg) cr2, options(nomem, nostack, preserves_flags)) };
+        }
+    });
+}
