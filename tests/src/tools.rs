@@ -36,9 +36,9 @@ pub fn bareperf_path() -> &'static Path {
     &PATH
 }
 
-/// `bareperf` with the arguments in `words`.
+/// `bareperf` with the arguments in `words`. Its default CPU is emulated on every host.
 pub fn bareperf(words: &str) -> Run {
-    Run::new(bareperf_path()).words(words)
+    Run::new(bareperf_path()).env("BAREPERF_CPU", "icelake").words(words)
 }
 
 /// Compiles `tests/programs/SOURCE` (`.c`, `.cc`, `.S` or `.rs`), optimised and with symbols, and

@@ -1,4 +1,4 @@
-//! The tools that judge bareperf can be fetched and run. `tests/run.sh` runs this first, to show progress.
+//! The tools that judge bareperf can be fetched and run.
 
 use bareperf_tests::{Run, busybox, linux_kernel, perf, qemu};
 

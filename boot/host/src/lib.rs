@@ -1,1 +1,77 @@
-//! The host command's logic.
+//! The `bareperf` command, apart from the bytes that it carries.
+//!
+//! A run has three steps. [`cli`] reads the arguments. [`stage`] turns them into orders: the
+//! command, and every file that it needs. Then the orders go to a machine, which is a fresh
+//! [`qemu`] or a real one on a serial line, or into an [`image`].
+
+mod cli;
+mod completions;
+mod error;
+mod image;
+mod payload;
+mod qemu;
+mod report;
+mod run;
+mod stage;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use cli::{Action, Cli};
+use console::Command;
+use error::Error;
+pub use media::Loader;
+pub use payload::Payload;
+
+/// Does what the process's arguments say.
+pub fn main(payload: &Payload) -> ExitCode {
+    ExitCode::from(match Cli::read(std::env::args_os()) {
+        Ok(cli) => dispatch(cli, payload).unwrap_or_else(|error| {
+            note(&error);
+            error.status()
+        }),
+        Err(usage) => {
+            let _ = usage.print();
+            if usage.use_stderr() { console::USAGE_STATUS } else { 0 }
+        }
+    })
+}
+
+fn dispatch(cli: Cli, payload: &Payload) -> Result<u8, Error> {
+    match &cli.action {
+        None => return run::run(&cli, &[], payload),
+        Some(Action::Console(words)) => match Command::parse(words).map_err(Error::Command)? {
+            Command::Help(None) => print(&Cli::definition().render_help().to_string())?,
+            Command::Help(command) => print(&console::help(command))?,
+            // After a script, or on another machine, the profile may be one that only the machine has.
+            Command::Report(options) if cli.inputs.script.is_none() && !cli.line.is_given() => {
+                report::run(&options)?
+            }
+            _ => return run::run(&cli, words, payload),
+        },
+        Some(Action::Image { output, contents }) => image::write(output, &cli.inputs, contents, payload)?,
+        Some(Action::Flash(flash)) => image::flash(flash, &cli.inputs, payload)?,
+        Some(Action::Collect { device, output }) => print(&format!("{}\n", media::collect(device, output)?))?,
+        Some(Action::Setup) => {
+            qemu::find(&cli.machine, true)?;
+            note(format_args!("ready; the cache is {}", setup::cache::folder()?.display()));
+        }
+        Some(Action::Completions { shell }) => print(&completions::script(*shell))?,
+    }
+    Ok(0)
+}
+
+/// Writes to standard output. A reader that has seen enough, such as `head`, is no error.
+fn print(text: &str) -> Result<(), Error> {
+    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::Write("standard output".into(), cause))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Tells the user something on standard error. Unlike `eprintln!`, it survives a closed stream.
+fn note(message: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "bareperf: {message}");
+}

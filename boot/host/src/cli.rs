@@ -1,0 +1,309 @@
+//! The host's options and commands. From the first word that is not one of these on, the line is a
+//! console command, which the `console` crate parses.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
+use link::bundle::Uart;
+
+/// Linux's perf without Linux: boots a machine, runs one command there, and exits with its status.
+/// With no command, attaches the terminal to the machine's console.
+#[derive(Debug, Parser)]
+#[command(name = "bareperf", version, disable_help_subcommand = true, args_override_self = true)]
+#[command(subcommand_help_heading = "Host commands", verbatim_doc_comment)]
+pub struct Cli {
+    #[command(flatten, next_help_heading = "Machine")]
+    pub machine: Machine,
+    #[command(flatten, next_help_heading = "A real machine, already running")]
+    pub line: Line,
+    #[command(flatten, next_help_heading = "Files and limits")]
+    pub inputs: Inputs,
+    /// Bring this file or folder back at the end
+    #[arg(long, value_name = "PATH", value_hint = clap::ValueHint::AnyPath)]
+    pub get: Vec<String>,
+    /// Give up after this long on the host's clock
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    pub timeout: Option<Duration>,
+    #[command(subcommand)]
+    pub action: Option<Action>,
+}
+
+/// The machine that QEMU provides.
+#[derive(Debug, Args)]
+pub struct Machine {
+    /// The CPU and its PMU; auto is host where KVM passes on an Intel PMU, and otherwise icelake
+    #[arg(long, env = "BAREPERF_CPU", default_value = "auto", ignore_case = true, hide_env_values = true)]
+    pub cpu: Cpu,
+    /// How many CPUs; 1 by default, or 2 for a hybrid model
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=288))]
+    pub smp: Option<u16>,
+    /// A host thread for each CPU: real races, and runs that differ
+    #[arg(long)]
+    pub parallel: bool,
+    /// Memory, such as 512M or 16G
+    #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = memory)]
+    pub memory: u64,
+    /// Boot through UEFI firmware and the loader, as a PC does
+    #[arg(long)]
+    pub uefi: bool,
+    /// The qemu-system-x86_64 to use
+    #[arg(long, value_name = "PATH")]
+    pub qemu: Option<PathBuf>,
+    /// One more argument for QEMU
+    #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
+    pub qemu_arg: Vec<OsString>,
+    /// An option of the virtual PMU
+    #[arg(long, value_name = "K=V", value_parser = assignment)]
+    pub pmu_opt: Vec<String>,
+    /// Show QEMU's command line and the kernel's boot log
+    #[arg(long)]
+    pub verbose: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Cpu {
+    Auto,
+    Host,
+    None,
+    Skylake,
+    Icelake,
+    Sapphirerapids,
+    Meteorlake,
+    Lunarlake,
+    KvmGuest,
+}
+
+#[derive(Debug, Args)]
+#[group(multiple = false)]
+#[group(conflicts_with_all = ["smp", "parallel", "memory", "uefi", "qemu", "qemu_arg", "pmu_opt"])]
+pub struct Line {
+    /// Use the machine on this serial device, at 115200 baud unless given
+    #[arg(long, value_name = "DEVICE[,BAUD]", value_hint = clap::ValueHint::FilePath)]
+    pub serial: Option<String>,
+    /// Use the machine whose serial console is this shell command's input and output
+    #[arg(long, value_name = "CMD")]
+    pub serial_command: Option<String>,
+}
+
+impl Line {
+    pub fn is_given(&self) -> bool {
+        self.serial.is_some() || self.serial_command.is_some()
+    }
+}
+
+/// What goes into a machine or an image.
+#[derive(Debug, Default, Clone, PartialEq, Args)]
+pub struct Inputs {
+    /// Copy this file or folder in, with the libraries of its programs
+    #[arg(long, value_name = "PATH")]
+    pub add: Vec<PathBuf>,
+    /// Set a variable for the programs; the host's environment is not passed on
+    #[arg(long, value_name = "K=V", value_parser = assignment)]
+    pub env: Vec<String>,
+    /// Console commands, one a line, to run first
+    #[arg(long, value_name = "FILE")]
+    pub script: Option<PathBuf>,
+    /// A clone of Intel's perfmon repository, for its event names
+    #[arg(long, value_name = "DIR")]
+    pub event_data: Option<PathBuf>,
+}
+
+impl Inputs {
+    /// These inputs, followed by those given later on the line.
+    pub fn and(&self, later: &Self) -> Self {
+        Self {
+            add: [&self.add[..], &later.add].concat(),
+            env: [&self.env[..], &later.env].concat(),
+            script: later.script.clone().or(self.script.clone()),
+            event_data: later.event_data.clone().or(self.event_data.clone()),
+        }
+    }
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Action {
+    /// Write a disk image that boots on BIOS and UEFI
+    Image {
+        /// The image to write
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+        #[command(flatten)]
+        contents: Contents,
+    },
+    /// Write such an image to a USB stick
+    Flash(Flash),
+    /// Copy the results off a stick, or an image of one
+    Collect {
+        /// The stick, such as /dev/sdb
+        device: PathBuf,
+        /// The folder to put them in
+        #[arg(short, long, value_name = "DIR", default_value = "bareperf-results")]
+        output: PathBuf,
+    },
+    /// Fetch QEMU now, instead of in the first run
+    Setup,
+    /// Print a shell's completion script
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    #[command(external_subcommand)]
+    Console(Vec<String>),
+}
+
+/// What an image holds.
+#[derive(Debug, Default, PartialEq, Args)]
+pub struct Contents {
+    #[command(flatten)]
+    pub inputs: Inputs,
+    /// The serial console, such as COM2,115200 or 0x2f8,9600, in place of the one that is found
+    #[arg(long, value_name = "PORT,BAUD", value_parser = uart)]
+    pub console: Option<Uart>,
+    /// The size of the area for results; 0 leaves it out
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub results: Option<u64>,
+}
+
+#[derive(Debug, Args)]
+pub struct Flash {
+    /// The whole stick, such as /dev/sdb
+    pub device: PathBuf,
+    /// Write this image, instead of making one
+    #[arg(long, value_name = "FILE")]
+    pub image: Option<PathBuf>,
+    /// Do not ask before erasing the stick
+    #[arg(short, long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub contents: Contents,
+}
+
+impl Cli {
+    pub fn definition() -> clap::Command {
+        Self::command().after_help(console::help(None))
+    }
+
+    pub fn read(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> Result<Self, clap::Error> {
+        let mut definition = Self::definition();
+        let matches = definition.try_get_matches_from_mut(args)?;
+        let cli = Self::from_arg_matches(&matches)?;
+        // clap would also count BAREPERF_CPU as a conflict.
+        if cli.line.is_given() && matches.value_source("cpu") == Some(clap::parser::ValueSource::CommandLine)
+        {
+            let message = "--cpu chooses QEMU's CPU, and cannot be used with a machine on a serial line";
+            return Err(definition.error(clap::error::ErrorKind::ArgumentConflict, message));
+        }
+        Ok(cli)
+    }
+}
+
+/// Bytes, from a number with a binary unit. As in QEMU, a bare number counts MiB.
+fn size(text: &str) -> Result<u64, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let shift = match unit {
+        "k" | "kb" | "kib" => 10,
+        "" | "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        "t" | "tb" | "tib" => 40,
+        _ => return Err("the unit must be K, M, G or T"),
+    };
+    let bytes = number.trim().parse::<f64>().map_err(|_| "expected a size such as 512M or 2G")?
+        * (1u64 << shift) as f64;
+    if (0.0..=(1u64 << 40) as f64).contains(&bytes) {
+        Ok(bytes as u64)
+    } else {
+        Err("it must be between 0 and 1T")
+    }
+}
+
+fn memory(text: &str) -> Result<u64, &'static str> {
+    Some(size(text)?).filter(|&bytes| bytes >= 64 << 20).ok_or("the machine needs at least 64M")
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds =
+        text.trim().trim_end_matches('s').parse().ok().filter(|&seconds| seconds > 0.0 && seconds < 1e9);
+    seconds.map(Duration::from_secs_f64).ok_or("expected a positive number of seconds")
+}
+
+fn assignment(text: &str) -> Result<String, &'static str> {
+    text.find('=').filter(|&at| at > 0).map(|_| text.into()).ok_or("expected NAME=VALUE")
+}
+
+fn uart(text: &str) -> Result<Uart, &'static str> {
+    let text = text.to_ascii_lowercase();
+    let (port, baud) = text.split_once(',').unwrap_or((&text, "115200"));
+    let port = match port.trim() {
+        "com1" | "ttys0" => Some(0x3f8),
+        "com2" | "ttys1" => Some(0x2f8),
+        "com3" | "ttys2" => Some(0x3e8),
+        "com4" | "ttys3" => Some(0x2e8),
+        other => other.strip_prefix("0x").and_then(|hex| u16::from_str_radix(hex, 16).ok()),
+    };
+    let baud = baud
+        .trim()
+        .trim_end_matches("n8")
+        .parse()
+        .ok()
+        .filter(|&baud: &u32| baud >= 50 && 115_200 % baud == 0);
+    Ok(Uart {
+        port: port
+            .filter(|port| (0x100..=0xfff8).contains(port))
+            .ok_or("the port must be COM1 to COM4, ttyS0 to ttyS3, or an address such as 0x3f8")?,
+        baud: baud.ok_or("the speed must divide 115200, as 9600 and 57600 do")?,
+    })
+}
+
+#[cfg(test)]
+impl Cli {
+    pub fn of(line: &str) -> Result<Self, clap::Error> {
+        Self::read(["bareperf"].into_iter().chain(line.split_whitespace()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_after_the_command_belong_to_it() {
+        let cli = Cli::of("--cpu IceLake --qemu-arg -s stat --cpu 0 -- sort --version").unwrap();
+        assert_eq!((cli.machine.cpu, &cli.machine.qemu_arg[..]), (Cpu::Icelake, &["-s".into()][..]));
+        let Some(Action::Console(words)) = cli.action else { panic!("not a console command") };
+        assert_eq!(words.join(" "), "stat --cpu 0 -- sort --version");
+    }
+
+    #[test]
+    fn bad_values_are_refused_with_their_cause() {
+        for (line, cause) in [
+            ("--cpu icelak", "icelake"),
+            ("--smp 0", "1..=288"),
+            ("--memory 8M", "at least 64M"),
+            ("--memory lots", "unit"),
+            ("--memory 9999999T", "1T"),
+            ("--timeout NaN", "positive"),
+            ("--env =x", "NAME=VALUE"),
+            ("--serial tty --smp 2", "cannot be used"),
+            ("--serial tty --cpu none", "cannot be used"),
+            ("--serial tty --serial-command x", "cannot be used"),
+            ("image -o x --console com5", "COM1"),
+            ("image -o x --console com1,0", "115200"),
+        ] {
+            let message = Cli::of(line).unwrap_err().to_string();
+            assert!(message.contains(cause), "{line}: {message}");
+        }
+    }
+
+    #[test]
+    fn sizes_and_ports_are_read_as_people_write_them() {
+        for text in ["1536", "1536M", "1.5g", " 1.5 GiB"] {
+            assert_eq!(size(text), Ok(1536 << 20), "{text}");
+        }
+        for text in ["COM2,9600", "ttyS1,9600n8", "0x2F8, 9600"] {
+            assert_eq!(uart(text), Ok(Uart { port: 0x2f8, baud: 9600 }), "{text}");
+        }
+    }
+}

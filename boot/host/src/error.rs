@@ -1,0 +1,89 @@
+//! Everything that can stop the host command, with its message and exit status.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::stage::{MAX_BYTES, MAX_NAMES};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Command(console::ParseError),
+    #[error("{0}")]
+    Usage(&'static str),
+    #[error("{}, line {line}: {cause}", .file.display())]
+    Script { file: PathBuf, line: usize, cause: String },
+    #[error("cannot read {}: {}", .0.display(), .1)]
+    Read(PathBuf, io::Error),
+    #[error("cannot write {}: {}", .0.display(), .1)]
+    Write(PathBuf, io::Error),
+    #[error("{0}: {1}")]
+    Profile(String, console::IoError),
+    #[error("--event-data: {0}")]
+    EventData(String),
+
+    #[error("{} needs {missing}, which this host lacks", .program.display())]
+    Missing { program: PathBuf, missing: String },
+    #[error("{} is neither a regular file nor a folder", .0.display())]
+    Special(PathBuf),
+    #[error("{} has a name that is not UTF-8, which the machine's files cannot have", .0.display())]
+    NotUtf8(PathBuf),
+    #[error("two different files would both be {0} in the machine; name one by its absolute path")]
+    Clash(String),
+    #[error("{} brings the machine's files past the limit of {} MiB", .0.display(), MAX_BYTES >> 20)]
+    TooLarge(PathBuf),
+    #[error("{} brings the machine's files past the limit of {MAX_NAMES} names", .0.display())]
+    TooMany(PathBuf),
+    #[error("the machine's files take {files} MiB, so it needs at least --memory {needed}M")]
+    Memory { files: u64, needed: u64 },
+
+    #[error("--cpu host needs KVM, but /dev/kvm cannot be used: {0}")]
+    NoKvm(io::Error),
+    #[error("the virtual PMU needs QEMU 11.1 or later, and this one is {0}; --cpu none runs without a PMU")]
+    OldQemu(setup::qemu::Version),
+    #[error("cannot start QEMU: {0}")]
+    Start(io::Error),
+    #[error("QEMU failed ({0})")]
+    QemuFailed(std::process::ExitStatus),
+    #[error("the machine reset or turned itself off before the command finished")]
+    Reset,
+    #[error("the kernel crashed; please report this, with the lines above")]
+    Crash,
+    #[error("the virtual PMU reported {0} violation(s), so the results cannot be trusted")]
+    Violations(usize),
+    #[error("ended by signal {0}")]
+    Signal(i32),
+
+    #[error(transparent)]
+    PmuOption(#[from] vpmu::OptionError),
+    #[error(transparent)]
+    Setup(#[from] setup::Error),
+    #[error(transparent)]
+    Remote(#[from] remote::Error),
+    #[error(transparent)]
+    Media(#[from] media::Error),
+}
+
+impl Error {
+    /// The statuses are those of `timeout` and the shell, which programs avoid for their own.
+    pub fn status(&self) -> u8 {
+        match self {
+            Self::Command(_) | Self::Usage(_) | Self::PmuOption(_) | Self::Script { .. } => {
+                console::USAGE_STATUS
+            }
+            Self::Remote(remote::Error::Timeout(_)) => 124,
+            Self::Missing { .. } => 127,
+            Self::Remote(remote::Error::Interrupted) => 130,
+            Self::Signal(signal) => 128 + *signal as u8,
+            _ => 125,
+        }
+    }
+
+    pub fn reading(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Read(path.into(), cause)
+    }
+
+    pub fn writing(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Write(path.into(), cause)
+    }
+}

@@ -1,0 +1,48 @@
+//! `image` and `flash`: orders for a machine that has no host.
+
+use std::path::Path;
+
+use media::{Image, ResultsArea};
+use remote::Orders;
+
+use crate::cli::{Contents, Flash, Inputs};
+use crate::{Error, Payload, note, stage};
+
+/// `inputs` are those given before the command's name.
+pub fn write(path: &Path, inputs: &Inputs, contents: &Contents, payload: &Payload) -> Result<(), Error> {
+    let mut orders = stage::stage(&inputs.and(&contents.inputs), &[], &[], payload)?.orders;
+    orders.outputs.clear();
+    orders.settings.console = contents.console;
+    let results = match contents.results.unwrap_or(media::DEFAULT_RESULTS_BYTES) {
+        0 => None,
+        bytes => Some(ResultsArea { identity: media::new_identity().map_err(Error::writing(path))?, bytes }),
+    };
+    orders.settings.results = results.as_ref().map(|area| area.identity);
+    write_orders(path, &orders, results, payload)?;
+    note(format_args!("wrote {}", path.display()));
+    Ok(())
+}
+
+pub fn write_orders(
+    path: &Path,
+    orders: &Orders,
+    results: Option<ResultsArea>,
+    payload: &Payload,
+) -> Result<(), Error> {
+    let mut bundle = Vec::new();
+    orders.write_bundle(&mut bundle)?;
+    Ok(Image { loader: payload.loader, kernel: payload.kernel, bundle: &bundle, results }.write(path)?)
+}
+
+pub fn flash(flash: &Flash, inputs: &Inputs, payload: &Payload) -> Result<(), Error> {
+    if let Some(image) = &flash.image {
+        if *inputs != Inputs::default() || flash.contents != Contents::default() {
+            return Err(Error::Usage("--image is written as it is; give the other options to `image`"));
+        }
+        return Ok(media::flash(image, &flash.device, !flash.yes)?);
+    }
+    let folder = tempfile::tempdir().map_err(Error::writing(&std::env::temp_dir()))?;
+    let image = folder.path().join("bareperf.img");
+    write(&image, inputs, &flash.contents, payload)?;
+    Ok(media::flash(&image, &flash.device, !flash.yes)?)
+}

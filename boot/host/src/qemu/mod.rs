@@ -1,0 +1,73 @@
+//! A fresh machine in QEMU, for one run.
+
+mod arguments;
+mod cpu;
+mod process;
+
+use std::fs::File;
+use std::path::Path;
+
+use remote::{Connection, Orders};
+use setup::qemu::Qemu;
+
+use crate::cli::Machine;
+use crate::{Error, Payload, image, note};
+use arguments::Boot;
+use cpu::Model;
+use process::{Running, Streams, lend, unnamed_file};
+
+/// What the kernel needs beside the files, in MiB.
+const KERNEL_MEMORY: u64 = 48;
+
+/// The QEMU to use, which must be able to load the virtual PMU if `plugin`.
+pub fn find(machine: &Machine, plugin: bool) -> Result<Qemu, Error> {
+    let qemu = machine.qemu.as_deref().map_or_else(|| Qemu::find(plugin), Qemu::at)?;
+    match qemu.too_old() {
+        Some(version) if plugin => Err(Error::OldQemu(version)),
+        _ => Ok(qemu),
+    }
+}
+
+/// Starts a machine that carries out `orders`, whose files take `bytes`.
+pub fn boot(
+    machine: &Machine,
+    orders: &mut Orders,
+    bytes: u64,
+    payload: &Payload,
+) -> Result<(Running, Connection), Error> {
+    let model = Model::choose(machine, Path::new("/"))?;
+    let files = bytes.div_ceil(1 << 20);
+    if machine.memory >> 20 < files + KERNEL_MEMORY {
+        return Err(Error::Memory { files, needed: files + KERNEL_MEMORY });
+    }
+    let qemu = find(machine, matches!(model, Model::Virtual { .. }))?;
+    let unpacked = payload.unpack()?;
+    orders.settings.repeatable = model.is_repeatable(machine);
+
+    let medium = if machine.uefi { disk(orders, payload)? } else { bundle(orders)? };
+    let lent = lend(&medium).map_err(Error::Start)?;
+    let boot = match machine.uefi {
+        true => Boot::Uefi { firmware: qemu.uefi_firmware()?, disk: lent },
+        false => Boot::Direct { kernel: unpacked.kernel(), bundle: lent },
+    };
+    let (streams, paths) = Streams::new().map_err(Error::Start)?;
+    let mut command = qemu.command();
+    command.args(arguments::arguments(machine, &model, &unpacked.plugin(), &boot, &paths));
+    if machine.verbose {
+        note(format_args!("{command:?}"));
+    }
+    Running::start(command, streams, machine.verbose).map_err(Error::Start)
+}
+
+fn bundle(orders: &Orders) -> Result<File, Error> {
+    let mut file = unnamed_file("bundle").map_err(Error::Start)?;
+    orders.write_bundle(&mut file)?;
+    Ok(file)
+}
+
+fn disk(orders: &Orders, payload: &Payload) -> Result<File, Error> {
+    let folder = tempfile::tempdir().map_err(Error::writing(&std::env::temp_dir()))?;
+    let path = folder.path().join("disk");
+    image::write_orders(&path, orders, None, payload)?;
+    File::open(&path).map_err(Error::reading(&path))
+}

@@ -1,0 +1,246 @@
+//! A running QEMU, and the streams that lead to it.
+//!
+//! Everything that QEMU is handed is a pipe or a file with no name, and QEMU dies with its parent,
+//! so nothing stays behind however this process ends.
+//!
+//! The link's output goes to a file, not a pipe: the machine must never find it full, or its time
+//! would depend on the host's. When the host falls far behind, QEMU is paused instead.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use remote::{Connection, Controls};
+use rustix::fs::{FallocateFlags, MemfdFlags};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::{Error, note};
+
+/// How much unread output pauses the machine.
+const BACKLOG: u64 = 32 << 20;
+const VIOLATIONS_SHOWN: usize = 10;
+const LOG_LINES_SHOWN: usize = 10;
+
+/// A file in memory.
+pub fn unnamed_file(purpose: &str) -> io::Result<File> {
+    Ok(rustix::fs::memfd_create(purpose, MemfdFlags::CLOEXEC)?.into())
+}
+
+/// Lets QEMU inherit a file, and returns the path by which it can open it.
+pub fn lend(file: &impl AsFd) -> io::Result<String> {
+    rustix::io::fcntl_setfd(file, rustix::io::FdFlags::empty())?;
+    Ok(format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()))
+}
+
+/// Both ends of each stream, before QEMU starts.
+pub struct Streams {
+    link_out: File,
+    link_in: (PipeReader, PipeWriter),
+    log: (PipeReader, PipeWriter),
+}
+
+/// QEMU's names for its ends.
+pub struct StreamPaths {
+    pub link_out: String,
+    pub link_in: String,
+    pub log: String,
+}
+
+impl Streams {
+    pub fn new() -> io::Result<(Self, StreamPaths)> {
+        let streams = Self { link_out: unnamed_file("link")?, link_in: io::pipe()?, log: io::pipe()? };
+        let paths = StreamPaths {
+            link_out: lend(&streams.link_out)?,
+            link_in: lend(&streams.link_in.0)?,
+            log: lend(&streams.log.1)?,
+        };
+        Ok((streams, paths))
+    }
+}
+
+pub struct Running {
+    child: Child,
+    /// Dropping the sender stops the thread.
+    brake: (Sender<()>, JoinHandle<()>),
+    violations: JoinHandle<usize>,
+    log: JoinHandle<Log>,
+}
+
+impl Running {
+    /// Must be called on the main thread, since QEMU ends when the thread that started it does.
+    pub fn start(mut command: Command, streams: Streams, verbose: bool) -> io::Result<(Self, Connection)> {
+        let (messages, message_end) = io::pipe()?;
+        // In a group of its own, so that Ctrl-C is for the program and not for QEMU.
+        command.stdin(Stdio::null()).stdout(message_end.try_clone()?).stderr(message_end).process_group(0);
+        die_with_parent(&mut command);
+        let child = command.spawn()?;
+
+        let Streams { link_out, link_in: (_, link_in), log: (log, _) } = streams;
+        let (output, gone) = (Arc::new(link_out), Arc::new(AtomicBool::new(false)));
+        let connection =
+            Connection::bulk(Tail { file: output.clone(), offset: 0, gone: gone.clone() }, link_in);
+        let (controls, pid) = (connection.controls(), Pid::from_child(&child));
+        let (stop, stopped) = mpsc::channel();
+        let brake = thread::spawn(move || {
+            let mut paused = false;
+            while stopped.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout) {
+                if paused != output.metadata().is_ok_and(|about| about.blocks() * 512 > BACKLOG) {
+                    paused = !paused;
+                    let _ = kill_process(pid, if paused { Signal::STOP } else { Signal::CONT });
+                }
+            }
+        });
+        let violations = thread::spawn(move || relay_messages(messages));
+        let log = thread::spawn(move || {
+            let log = watch_log(log, &controls, verbose);
+            gone.store(true, Ordering::Release);
+            log
+        });
+        Ok((Self { child, brake: (stop, brake), violations, log }, connection))
+    }
+
+    /// Ends QEMU, and joins what the run said with what QEMU and the kernel's log did.
+    pub fn finish(mut self, run: Result<u8, Error>) -> Result<u8, Error> {
+        drop(self.brake.0);
+        let _ = self.brake.1.join();
+        let closed = matches!(run, Err(Error::Remote(remote::Error::Closed)));
+        if !closed {
+            let _ = kill_process(Pid::from_child(&self.child), Signal::KILL);
+            // `--qemu` may name a script, with QEMU as its child.
+            let _ = rustix::process::kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+        }
+        let status = self.child.wait().map_err(Error::Start)?;
+        let (violations, log) = (self.violations.join().unwrap_or(0), self.log.join().unwrap_or_default());
+        if log.crashed {
+            return Err(Error::Crash);
+        }
+        if (closed || matches!(run, Err(Error::Remote(remote::Error::NoAnswer(_)))))
+            && !log.last_lines.is_empty()
+        {
+            note(format_args!("the kernel's log ends:\n{}", Vec::from(log.last_lines).join("\n")));
+        }
+        match run {
+            Ok(_) if violations > 0 => Err(Error::Violations(violations)),
+            _ if closed && status.success() => Err(Error::Reset),
+            _ if closed => Err(Error::QemuFailed(status)),
+            run => run,
+        }
+    }
+}
+
+#[allow(unsafe_code, reason = "std has no safe way to act between fork and exec")]
+fn die_with_parent(command: &mut Command) {
+    let parent = rustix::process::getpid();
+    let ask = move || {
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        // The parent may have died just before that.
+        if rustix::process::getppid() == Some(parent) {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::Interrupted.into())
+        }
+    };
+    // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(ask) };
+}
+
+fn lines(stream: PipeReader) -> impl Iterator<Item = String> {
+    BufReader::new(stream)
+        .split(b'\n')
+        .map_while(Result::ok)
+        .map(|line| String::from_utf8_lossy(&line).trim_end().into())
+}
+
+/// Passes on what QEMU and the plugin print, and returns the number of violations.
+fn relay_messages(stream: PipeReader) -> usize {
+    let mut violations = 0;
+    for line in lines(stream) {
+        let is_violation = line.starts_with("vpmu: violation:");
+        violations += usize::from(is_violation);
+        // Every named CPU model has features that emulation lacks, and CPUID hides them.
+        let is_noise = line.contains("TCG doesn't support requested feature");
+        if !(is_noise || is_violation && violations > VIOLATIONS_SHOWN) {
+            let _ = writeln!(io::stderr(), "{line}");
+        }
+    }
+    violations
+}
+
+#[derive(Default)]
+struct Log {
+    crashed: bool,
+    last_lines: VecDeque<String>,
+}
+
+/// Reads COM1 until QEMU has gone. A crash report is shown at once, and ends the run.
+fn watch_log(stream: PipeReader, controls: &Controls, verbose: bool) -> Log {
+    let abort_after = |seconds| {
+        let controls = controls.clone();
+        thread::spawn(move || {
+            thread::sleep(Duration::from_secs(seconds));
+            controls.abort("crash");
+        });
+    };
+    let mut log = Log::default();
+    for line in lines(stream) {
+        if !log.crashed && line.contains("KERNEL CRASH: ") {
+            log.crashed = true;
+            // In case the report never ends.
+            abort_after(20);
+        }
+        if log.crashed || verbose {
+            let _ = writeln!(io::stderr(), "{line}");
+        }
+        if log.crashed && line == "END OF CRASH REPORT" {
+            abort_after(0);
+        }
+        if log.last_lines.len() == LOG_LINES_SHOWN {
+            log.last_lines.pop_front();
+        }
+        log.last_lines.push_back(line);
+    }
+    log
+}
+
+/// Reads a growing file until its writer has gone, and frees what it has read.
+struct Tail {
+    file: Arc<File>,
+    offset: u64,
+    gone: Arc<AtomicBool>,
+}
+
+impl Read for Tail {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        const STEP: u64 = 1 << 20;
+        let mut pause = Duration::from_micros(100);
+        loop {
+            // Asked before the read, so that the writer's last bytes are not missed.
+            let gone = self.gone.load(Ordering::Acquire);
+            let length = self.file.read_at(buffer, self.offset)?;
+            if length > 0 || gone {
+                let start = self.offset / STEP * STEP;
+                self.offset += length as u64;
+                if self.offset >= start + STEP {
+                    rustix::fs::fallocate(
+                        &self.file,
+                        FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+                        start,
+                        STEP,
+                    )?;
+                }
+                return Ok(length);
+            }
+            thread::sleep(pause);
+            pause = (pause * 2).min(Duration::from_millis(8));
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! `report` on a saved profile, which needs no machine.
+
+use std::borrow::Cow;
+use std::fs;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use console::{File, Files, IoError, Report};
+
+use crate::{Error, note, print};
+
+pub fn run(options: &Report) -> Result<(), Error> {
+    let report =
+        console::report(options, &HostFiles).map_err(|cause| Error::Profile(options.input.clone(), cause))?;
+    report.warnings.iter().for_each(note);
+    if let (Some(path), Some(svg)) = (&options.flamegraph, &report.flamegraph) {
+        fs::write(path, svg).map_err(Error::writing(Path::new(path)))?;
+    }
+    print(&report.text)
+}
+
+struct HostFiles;
+
+struct HostFile {
+    file: fs::File,
+    size: u64,
+}
+
+impl HostFile {
+    /// Looks before it opens, since a profile may name a pipe or a device, which would never end.
+    fn open(path: &str) -> io::Result<Self> {
+        let about = fs::metadata(path)?;
+        if !about.is_file() {
+            return Err(io::Error::other("not a regular file"));
+        }
+        Ok(Self { file: fs::File::open(path)?, size: about.len() })
+    }
+}
+
+impl Files for HostFiles {
+    fn open(&self, path: &str) -> Result<Box<dyn File>, IoError> {
+        Ok(Box::new(HostFile::open(path).map_err(convert)?))
+    }
+
+    fn read_mapped(&self, name: &str) -> Result<Cow<'static, [u8]>, IoError> {
+        let mut bytes = Vec::new();
+        HostFile::open(name)
+            .and_then(|host| host.file.take(host.size).read_to_end(&mut bytes))
+            .map_err(convert)?;
+        Ok(bytes.into())
+    }
+}
+
+impl File for HostFile {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<(), IoError> {
+        self.file.read_exact_at(buffer, offset).map_err(convert)
+    }
+}
+
+fn convert(error: io::Error) -> IoError {
+    match error.kind() {
+        io::ErrorKind::NotFound => IoError::NotFound,
+        io::ErrorKind::UnexpectedEof => IoError::Other("the file ends too soon".into()),
+        _ => IoError::Other(error.to_string()),
+    }
+}

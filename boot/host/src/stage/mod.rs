@@ -1,0 +1,132 @@
+//! Turns a command line into orders: the command, and every file that it needs.
+//!
+//! Counts must not depend on who runs a program, or where. So the machine has a fixed working
+//! directory and environment, arguments reach the program as they were typed, and each file is put
+//! where that spelling finds it.
+
+mod elf;
+mod program;
+mod tree;
+
+use std::fs;
+use std::path::Path;
+
+use console::Command;
+use remote::{Orders, Source};
+
+use crate::cli::Inputs;
+use crate::{Error, Payload};
+use program::Programs;
+use tree::{CWD, Tree};
+pub use tree::{MAX_BYTES, MAX_NAMES};
+
+const ENVIRONMENT: [&str; 2] = ["PATH=/usr/bin:/bin", "HOME=/tmp"];
+
+pub struct Staged {
+    pub orders: Orders,
+    /// The size of the files.
+    pub bytes: u64,
+    /// Arguments that name folders of the host which the machine lacks.
+    pub folders_left_out: Vec<String>,
+}
+
+pub fn stage(
+    inputs: &Inputs,
+    command: &[String],
+    get: &[String],
+    payload: &Payload,
+) -> Result<Staged, Error> {
+    let mut orders = Orders {
+        cwd: CWD.into(),
+        env: environment(&inputs.env),
+        command: command.into(),
+        ..Orders::default()
+    };
+    let mut commands = Vec::new();
+    if let Some(file) = &inputs.script {
+        orders.script = fs::read_to_string(file).map_err(Error::reading(file))?;
+        commands = parse_script(file, &orders.script)?;
+    }
+    if !command.is_empty() {
+        commands.push(Command::parse(command).map_err(Error::Command)?);
+    }
+    if inputs.event_data.is_some() {
+        return Err(Error::EventData("this build cannot read it".into()));
+    }
+
+    let unpacked = payload.unpack()?;
+    let mut programs = Programs::new(Tree::new(), &orders.env);
+    for &(name, bytes) in payload.workloads {
+        let host_path = Some(unpacked.workload(name));
+        programs.build_in(name, Source::Bytes { data: bytes.into(), executable: true, host_path });
+    }
+    for path in &inputs.add {
+        programs.add(path)?;
+    }
+    for command in &commands {
+        programs.bring_command(command.program())?;
+        if let Some(input) = command.input() {
+            programs.tree.bring_if_file(input)?;
+        }
+        orders.outputs.extend(command.output().map(|output| (output.into(), output.into())));
+    }
+    for path in get {
+        orders.get.push((programs.tree.make_room(path), path.into()));
+    }
+
+    // Only profiles need the host's paths, whose lengths would otherwise shift the machine's clock.
+    let counts_only = |command: &Command| matches!(command, Command::Stat(_) | Command::Run(_));
+    let omit_host_paths = !command.is_empty() && commands.iter().all(counts_only);
+    if !omit_host_paths {
+        orders.settings.kernel_path = unpacked.kernel_with_symbols().to_str().map(String::from);
+    }
+    let Programs { tree, folders_left_out, .. } = programs;
+    let bytes = tree.bytes();
+    orders.files = tree.into_files();
+    Ok(Staged { orders, bytes, folders_left_out })
+}
+
+/// The fixed environment, then the user's variables; of two with one name, the later stays.
+fn environment(given: &[String]) -> Vec<String> {
+    let mut variables: Vec<String> = Vec::new();
+    for variable in ENVIRONMENT.into_iter().chain(given.iter().map(String::as_str)) {
+        variables.retain(|earlier| earlier.split('=').next() != variable.split('=').next());
+        variables.push(variable.into());
+    }
+    variables
+}
+
+/// A mistake in a script is best found now, and not on a machine with no keyboard.
+fn parse_script(file: &Path, text: &str) -> Result<Vec<Command>, Error> {
+    let mut commands = Vec::new();
+    for (line, text) in link::words::script(text) {
+        let wrong = |cause: String| Error::Script { file: file.into(), line, cause };
+        let words = link::words::split(text).map_err(|cause| wrong(cause.to_string()))?.words;
+        let of_the_prompt =
+            |word: &String| ["jobs", "wait", "exit"].iter().any(|name| word.eq_ignore_ascii_case(name));
+        if words.first().is_some_and(|word| !of_the_prompt(word)) {
+            commands.push(Command::parse(&words).map_err(|cause| wrong(cause.to_string()))?);
+        }
+    }
+    Ok(commands)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_variable_replaces_an_earlier_one() {
+        let given = ["A=1", "HOME=/a=b", "AB=2", "A="].map(String::from);
+        assert_eq!(environment(&given), ["PATH=/usr/bin:/bin", "HOME=/a=b", "AB=2", "A="]);
+    }
+
+    #[test]
+    fn a_script_is_checked_line_by_line() {
+        let commands =
+            parse_script(Path::new("s"), "\u{feff}# note\r\n\r\n  run 'a b' &\r\nwait\r\n").unwrap();
+        assert_eq!(commands, [Command::Run(vec!["a b".into()])]);
+        let message = parse_script(Path::new("s"), "info\nstta -- triad\n").unwrap_err().to_string();
+        assert!(message.starts_with("s, line 2: ") && message.contains("`stat`"), "{message}");
+    }
+}

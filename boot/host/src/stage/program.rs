@@ -1,0 +1,240 @@
+//! Brings a program with what it needs to run: its interpreter, its libraries, and the files that
+//! its arguments name.
+//!
+//! A shell, or a launcher such as `env`, goes on to run other programs. For those alone, each word
+//! of the arguments and of the script is also tried as a program. A wrong guess only adds a file.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use remote::Source;
+
+use super::elf;
+use super::tree::{Tree, is_kernel_made};
+use crate::{Error, note};
+
+const SHELLS: [&str; 6] = ["sh", "ash", "dash", "bash", "ksh", "zsh"];
+const LAUNCHERS: [&str; 7] = ["env", "nice", "nohup", "taskset", "time", "timeout", "xargs"];
+/// How much of a shell script is searched.
+const SCRIPT_BYTES: u64 = 64 << 10;
+
+pub struct Programs {
+    pub tree: Tree,
+    pub folders_left_out: Vec<String>,
+    /// The folder, on the machine's `PATH`, for programs that are named without one.
+    bin: String,
+    /// The programs whose needs have been brought.
+    seen: HashSet<PathBuf>,
+}
+
+impl Programs {
+    pub fn new(tree: Tree, environment: &[String]) -> Self {
+        let path = environment.iter().find_map(|variable| variable.strip_prefix("PATH=")).unwrap_or("");
+        let bin =
+            path.split(':').min_by_key(|&folder| folder != "/usr/bin").filter(|folder| !folder.is_empty());
+        Self { tree, folders_left_out: Vec::new(), bin: bin.unwrap_or(".").into(), seen: HashSet::new() }
+    }
+
+    pub fn build_in(&mut self, name: &str, source: Source) {
+        self.tree.put(&format!("{}/{name}", self.bin), source);
+    }
+
+    /// `--add`: a file or a folder, and the libraries of the programs and modules in it.
+    pub fn add(&mut self, path: &Path) -> Result<(), Error> {
+        for file in self.tree.bring_all(path)? {
+            if file == path && is_executable(&file) {
+                optional(self.bring_needs(&file))?;
+            } else if is_executable(&file) || elf::is_library(&file) {
+                // Most of a folder is never loaded, so what it lacks is not worth a word.
+                match self.bring_libraries(&file) {
+                    Err(Error::Missing { .. } | Error::Clash(_)) => {}
+                    other => other?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A program and its arguments. One that the host lacks is left for the machine to find or refuse.
+    pub fn bring_command(&mut self, argv: &[String]) -> Result<(), Error> {
+        let Some((program, arguments)) = argv.split_first() else { return Ok(()) };
+        self.bring_program(program)?;
+        let tool = arguments.first().filter(|_| base_name(program) == "busybox").unwrap_or(program);
+        for argument in arguments {
+            self.bring_argument(argument)?;
+            if is_one_of(&SHELLS, tool) || is_one_of(&LAUNCHERS, tool) {
+                self.guess_from(argument)?;
+                if is_one_of(&SHELLS, tool)
+                    && Path::new(argument).is_file()
+                    && !is_kernel_made(argument.as_ref())
+                {
+                    self.guess_from(&head(argument.as_ref()))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn bring_program(&mut self, name: &str) -> Result<(), Error> {
+        if name.contains('/') {
+            return if self.tree.bring_if_file(name)? { self.bring_needs(name.as_ref()) } else { Ok(()) };
+        }
+        let place = format!("{}/{name}", self.bin);
+        match setup::which(name).filter(|_| !self.tree.has(&place)) {
+            Some(host) => {
+                // A link, if `--add` brought its whole installation, lets it find its own files.
+                self.tree.share_file(&place, &host)?;
+                self.bring_needs(&host)
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// `FILE`, or the value in `--input=FILE`, `if=FILE` or `@FILE`.
+    fn bring_argument(&mut self, argument: &str) -> Result<(), Error> {
+        let value = argument.split_once('=').map(|(_, value)| value).or(argument.strip_prefix('@'));
+        for word in [argument].into_iter().chain(value) {
+            let path = Path::new(word);
+            if self.tree.bring_if_file(word)? || is_kernel_made(path) {
+                break;
+            } else if path.is_dir() {
+                if word != "/tmp" && !self.tree.has(word) {
+                    self.folders_left_out.push(word.into());
+                }
+            } else if path.parent().is_some_and(Path::is_dir) {
+                // It may be a file that the program will write.
+                self.tree.make_room(word);
+            }
+        }
+        Ok(())
+    }
+
+    fn bring_needs(&mut self, program: &Path) -> Result<(), Error> {
+        if !self.seen.insert(program.canonicalize().map_err(Error::reading(program))?) {
+            return Ok(());
+        }
+        let text = head(program);
+        let Some(line) = text.strip_prefix("#!").and_then(|rest| rest.split('\n').next()) else {
+            return self.bring_libraries(program);
+        };
+        let missing = |missing| Error::Missing { program: program.into(), missing };
+        let mut words = line.split([' ', '\t']).filter(|word| !word.is_empty());
+        let Some(mut interpreter) = words.next() else { return Ok(()) };
+        loop {
+            if interpreter.ends_with('\r') {
+                return Err(missing(format!("the interpreter {interpreter:?} (its lines end in CR LF)")));
+            } else if !Path::new(interpreter).is_file() && setup::which(interpreter).is_none() {
+                return Err(missing(format!("the interpreter {interpreter}")));
+            }
+            self.bring_program(interpreter)?;
+            match words.find(|word| !word.starts_with('-') && !word.contains('=')) {
+                Some(next) if base_name(interpreter) == "env" => interpreter = next,
+                _ if is_one_of(&SHELLS, interpreter) => return self.guess_from(&text),
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    fn bring_libraries(&mut self, file: &Path) -> Result<(), Error> {
+        elf::needs(file)?.iter().try_for_each(|(place, host)| self.tree.share_file(place, host))
+    }
+
+    /// Brings each program and file that is named in some shell code.
+    fn guess_from(&mut self, code: &str) -> Result<(), Error> {
+        for line in code.lines().filter(|line| !line.trim_start().starts_with('#')) {
+            let words = line.split(|c: char| c.is_whitespace() || "|&;<>()`'\"".contains(c));
+            let quoted = line.split(['\'', '"']).skip(1).step_by(2);
+            for word in words.chain(quoted).filter(|word| !word.is_empty()) {
+                self.bring_argument(word)?;
+                if !word.contains('/') || is_executable(word.as_ref()) {
+                    optional(self.bring_program(word))?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// For a program that may never run, what it lacks is worth a warning but not the run.
+fn optional(result: Result<(), Error>) -> Result<(), Error> {
+    match result {
+        Err(error @ (Error::Missing { .. } | Error::Clash(_))) => note(format_args!("warning: {error}")),
+        other => other?,
+    }
+    Ok(())
+}
+
+/// The start of a file as text, or nothing if it is an ELF file or cannot be read.
+fn head(file: &Path) -> String {
+    let mut bytes = Vec::new();
+    let _ = File::open(file).and_then(|file| file.take(SCRIPT_BYTES).read_to_end(&mut bytes));
+    if bytes.starts_with(b"\x7fELF") { String::new() } else { String::from_utf8_lossy(&bytes).into() }
+}
+
+fn is_executable(file: &Path) -> bool {
+    file.metadata().is_ok_and(|about| about.is_file() && about.permissions().mode() & 0o111 != 0)
+}
+
+fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+fn is_one_of(names: &[&str], program: &str) -> bool {
+    names.contains(&base_name(program))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    fn brought(argv: &[&str]) -> Result<Tree, Error> {
+        let mut programs = Programs::new(Tree::new(), &["PATH=/usr/bin".into()]);
+        programs.bring_command(&argv.iter().map(|&word| word.into()).collect::<Vec<_>>())?;
+        Ok(programs.tree)
+    }
+
+    #[test]
+    fn arguments_bring_files_but_no_folder_device_or_program() {
+        let mut tree =
+            brought(&["cat", "Cargo.toml", "--x=src/lib.rs", "src/stage", "/proc/version", "wc"]).unwrap();
+        for path in ["/usr/bin/cat", "/lib64/ld-linux-x86-64.so.2", "/work/Cargo.toml", "/work/src/lib.rs"] {
+            assert!(tree.has(path), "{path}");
+        }
+        for path in ["/work/src/stage/mod.rs", "/proc/version", "/usr/bin/wc"] {
+            assert!(!tree.has(path), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_shell_brings_what_its_code_names() {
+        let mut tree = brought(&["sh", "-c", "ls|wc -l <Cargo.toml\n# sort"]).unwrap();
+        assert!(
+            tree.has("/usr/bin/ls")
+                && tree.has("/usr/bin/wc")
+                && tree.has("Cargo.toml")
+                && !tree.has("/usr/bin/sort")
+        );
+    }
+
+    #[test]
+    fn a_script_brings_its_interpreter_or_names_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let script = folder.path().join("script");
+        let with = |text: &str| {
+            fs::write(&script, text).unwrap();
+            brought(&[script.to_str().unwrap()])
+        };
+        let mut tree = with("#! /usr/bin/env -S A=1 sh -e\nsort\n").unwrap();
+        assert!(tree.has("/usr/bin/env") && tree.has("/usr/bin/sh") && tree.has("/usr/bin/sort"));
+        assert!(with(&format!("#!{}\n", script.display())).is_ok(), "a loop is for the machine to refuse");
+        for (text, cause) in [("#!/usr/bin/env no-such\n", "interpreter no-such"), ("#!/bin/sh\r\n", "CR LF")]
+        {
+            assert!(with(text).err().unwrap().to_string().contains(cause), "{text:?}");
+        }
+    }
+}

@@ -1,1 +1,0 @@
-//! Linux's perf without Linux.
