@@ -118,6 +118,7 @@ impl Orders {
             entries.push(Entry { path: path.clone(), kind });
         }
         let names = |list: &[(String, PathBuf)]| list.iter().map(|(name, _)| name.clone()).collect();
+        let window = rustix::termios::tcgetwinsize(io::stdout()).ok().filter(|_| self.command.is_empty());
         Ok(Manifest {
             settings: self.settings.clone(),
             entries,
@@ -125,6 +126,7 @@ impl Orders {
             cwd: self.cwd.clone(),
             script: self.script.clone(),
             command: self.command.clone(),
+            columns: window.map(|window| window.ws_col).filter(|&columns| columns > 0),
             outputs: names(&self.outputs),
             get: names(&self.get),
         })

@@ -43,6 +43,8 @@ pub struct Manifest {
     pub script: String,
     /// The command to run after the script. If it is empty, a prompt follows instead.
     pub command: Vec<String>,
+    /// The width of the host's terminal, for that prompt, if it is known.
+    pub columns: Option<u16>,
     /// The files that go to the host when a command writes them, spelled as that command does.
     pub outputs: Vec<String>,
     /// Files and directories to send to the host at the end.
@@ -110,6 +112,11 @@ impl Entry {
     }
 }
 
+/// The value of [`Kind::File::digest`] for these contents.
+pub fn digest(contents: &[u8]) -> u64 {
+    XxHash64::oneshot(0, contents)
+}
+
 /// Why some bytes are not a usable bundle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -135,7 +142,7 @@ impl Manifest {
     pub fn header(&self) -> Vec<u8> {
         let body = postcard::to_allocvec(self).expect("a manifest holds nothing that postcard refuses");
         let (version, length) = (VERSION.to_le_bytes(), (body.len() as u32).to_le_bytes());
-        [&MAGIC[..], &version, &length, &XxHash64::oneshot(0, &body).to_le_bytes(), &body].concat()
+        [&MAGIC[..], &version, &length, &digest(&body).to_le_bytes(), &body].concat()
     }
 
     /// Decodes the header at the start of `bytes`, and also returns its length.
@@ -149,7 +156,7 @@ impl Manifest {
         let (sum, rest) = rest.split_first_chunk().ok_or(Error::Truncated)?;
         let (body, rest) =
             rest.split_at_checked(u32::from_le_bytes(*length) as usize).ok_or(Error::Truncated)?;
-        if XxHash64::oneshot(0, body) != u64::from_le_bytes(*sum) {
+        if digest(body) != u64::from_le_bytes(*sum) {
             return Err(Error::Damaged);
         }
         Ok((postcard::from_bytes(body).map_err(|_| Error::Damaged)?, bytes.len() - rest.len()))

@@ -7,7 +7,6 @@
 
 use alloc::vec::Vec;
 use serde::{Deserialize, Serialize};
-use twox_hash::XxHash64;
 
 /// The most data that either end puts in a message, [`ToMachine::Request`] apart.
 pub const CHUNK: usize = 64 << 10;
@@ -84,8 +83,8 @@ pub enum Error {
     Unknown,
 }
 
-fn checksum(body: &[u8]) -> [u8; 4] {
-    (XxHash64::oneshot(0, body) as u32).to_le_bytes()
+pub(crate) fn checksum(body: &[u8]) -> [u8; 4] {
+    (crate::bundle::digest(body) as u32).to_le_bytes()
 }
 
 /// Appends the frame for `message` and its `data` to `out`.

@@ -5,9 +5,9 @@
 //! escaped. Return, line feed and Ctrl-C are among them: a packet that loses its start cannot run
 //! or stop a command, and any of the three gets a terminal out of a packet that never ends.
 
+use crate::message::checksum;
 use alloc::vec::Vec;
 use serde::{Deserialize, Serialize};
-use twox_hash::XxHash64;
 
 const START: u8 = 0xc0;
 const END: u8 = 0xc1;
@@ -79,7 +79,7 @@ impl Header {
     pub(crate) fn encode(&self, data: &[u8], out: &mut Vec<u8>) {
         let mut body = postcard::to_allocvec(self).expect("postcard encodes every header");
         body.extend_from_slice(data);
-        body.extend((XxHash64::oneshot(0, &body) as u32).to_le_bytes());
+        body.extend(checksum(&body));
         out.push(START);
         for byte in body {
             if is_special(byte) {
@@ -140,7 +140,7 @@ impl Scanner {
 
     fn open(&self) -> Option<Scanned<'_>> {
         let (body, sum) = self.body.split_last_chunk()?;
-        (XxHash64::oneshot(0, body) as u32 == u32::from_le_bytes(*sum)).then_some(())?;
+        (checksum(body) == *sum).then_some(())?;
         let (header, data) = postcard::take_from_bytes(body).ok()?;
         Some(Scanned::Packet(header, data))
     }

@@ -1,3 +1,102 @@
 //! The prompt, boot scripts, jobs and the machine's end of the link.
+//!
+//! One thread runs the shell and never waits for anything but its next wake-up, so Ctrl-C and the
+//! link stay alive whatever a command does. Each command is a job on a thread of its own.
+//!
+//! A session is one user's script, prompt and jobs. The machine's own terminal has one, for as
+//! long as the machine is up, and a host has one for each of its runs. Jobs reach their session's
+//! user through a channel, which is the only state that threads share.
 
 #![no_std]
+
+extern crate alloc;
+
+mod board;
+mod channel;
+mod editor;
+mod files;
+mod hosted;
+mod job;
+mod serial;
+mod session;
+mod terminal;
+
+pub use board::{Devices, Kernel, Node, Port, Results, Screen, Work};
+
+use alloc::{sync::Arc, vec};
+use channel::{Channel, Route};
+use console::Machine;
+use hosted::Hosted;
+use link::bundle::Bundle;
+use serial::Serial;
+use session::Session;
+use terminal::Terminal;
+
+/// What the shell leaves for the kernel to do, with all output delivered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Power {
+    /// Turn the machine off.
+    Off,
+    /// Restart it.
+    Restart,
+}
+
+/// Fills the file tree from `bundle`, follows its orders, and serves the console until someone
+/// asks for the power to be cut. Needs a stack of 256 KiB.
+pub fn run(
+    machine: &mut dyn Machine,
+    kernel: Arc<dyn Kernel>,
+    devices: Devices,
+    bundle: Bundle<'static>,
+) -> Power {
+    let results = devices.results.map(|results| Arc::new(spin::Mutex::new(results)));
+    let route = devices.bulk.clone().map_or(Route::Terminal(results.clone()), Route::Bulk);
+    let channel = Channel::new(kernel.clone(), machine.waker(), route);
+    for (entry, contents) in bundle.entries() {
+        files::install(&channel, entry, contents.into());
+    }
+    if let Some(port) = devices.bulk {
+        return serve_bulk(machine, &*port, Hosted::running(channel, bundle.manifest));
+    }
+    let columns = devices.screen.as_ref().filter(|_| devices.serial.is_none()).map(|screen| screen.size().0);
+    let mut session = Session::new(channel.clone(), bundle.manifest, columns);
+    let mut terminal = Terminal::new(channel, devices.screen, results);
+    let mut serial = devices.serial.map(|port| Serial::new(port, kernel, machine.waker()));
+    let mut power = None;
+    loop {
+        terminal.read_keyboard(&mut session);
+        if let Some(serial) = &mut serial {
+            serial.receive(&mut |key| {
+                terminal.stop_paging();
+                session.key(key);
+            });
+            power = power.or(serial.advance());
+        }
+        power = power.or(session.advance().and_then(|end| end.power));
+        let shown = terminal.show(serial.as_mut());
+        if session.take_checkpoint() || power.is_some() {
+            terminal.want_log_saved();
+        }
+        terminal.save_log(shown);
+        match power {
+            Some(power) if shown && serial.as_ref().is_none_or(Serial::is_idle) => return power,
+            _ => {}
+        }
+        let after = serial.as_ref().and_then(Serial::poll_after_ns);
+        machine.park(after.map(|after| machine.now_ns() + after));
+    }
+}
+
+fn serve_bulk(machine: &mut dyn Machine, port: &dyn Port, mut hosted: Hosted) -> Power {
+    let mut buffer = vec![0; 16 << 10];
+    loop {
+        while let length @ 1.. = port.read(&mut buffer) {
+            hosted.decoder.feed(&buffer[..length]);
+        }
+        hosted.advance();
+        if let Some(end) = hosted.end {
+            return end.power.unwrap_or(Power::Off);
+        }
+        machine.park(None);
+    }
+}

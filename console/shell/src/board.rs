@@ -1,0 +1,93 @@
+//! What the shell needs from the kernel and its devices.
+//!
+//! No call here may sleep. A device that has something new wakes the shell's thread, whose waker
+//! the kernel gave it.
+
+use alloc::{borrow::Cow, boxed::Box, string::String, sync::Arc, vec::Vec};
+use console::{IoError, Machine};
+use link::bundle::Entry;
+
+/// What a job's thread runs.
+pub type Work = Box<dyn FnOnce(&mut dyn Machine) + Send>;
+
+/// Threads, memory and the file tree. Paths are absolute.
+pub trait Kernel: Send + Sync {
+    /// Runs `work` on a new thread.
+    fn spawn(&self, work: Work) -> Result<(), IoError>;
+    /// How many bytes could be allocated without touching what the kernel keeps for itself.
+    fn spare_memory(&self) -> usize;
+    /// Adds or replaces `entry` in the tree, making its directories. Only a file has `contents`.
+    fn install(&self, entry: &Entry, contents: Cow<'static, [u8]>) -> Result<(), IoError>;
+    /// Describes `path`, following links.
+    fn node(&self, path: &str) -> Result<Node, IoError>;
+    /// The names in a directory, without following links.
+    fn list(&self, path: &str) -> Result<Vec<(String, Node)>, IoError>;
+    /// Reads from a file, and returns fewer bytes than asked only at its end.
+    fn read_at(&self, path: &str, offset: u64, buffer: &mut [u8]) -> Result<usize, IoError>;
+    /// A whole file.
+    fn read(&self, path: &str) -> Result<Cow<'static, [u8]>, IoError>;
+}
+
+/// What a name in the tree is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Node {
+    /// A regular file.
+    File {
+        /// Its length in bytes.
+        size: u64,
+        /// Whether it may be run.
+        executable: bool,
+    },
+    /// A directory.
+    Directory,
+    /// A link, a device or a pipe.
+    Other,
+}
+
+/// A stream of bytes to and from the outside.
+pub trait Port: Send + Sync {
+    /// Takes bytes that have arrived, and says how many.
+    fn read(&self, buffer: &mut [u8]) -> usize;
+    /// Accepts what it has room for, and says how much. A bulk device accepts everything.
+    fn write(&self, bytes: &[u8]) -> usize;
+    /// Whether all that it accepted has left the machine, or never will.
+    fn is_idle(&self) -> bool {
+        true
+    }
+    /// In how many nanoseconds it must be read again, if no interrupt can be relied on to say so.
+    fn poll_after_ns(&self) -> Option<u64> {
+        None
+    }
+}
+
+/// The machine's own screen and keyboard.
+pub trait Screen: Send {
+    /// Its columns and rows.
+    fn size(&self) -> (usize, usize);
+    /// Shows UTF-8 text, which may be split anywhere. A line feed also returns the cursor. The
+    /// shell moves it otherwise only by carriage return and backspace, which erase nothing.
+    fn write(&mut self, text: &[u8]);
+    /// Takes the keys that have been pressed, as a VT100 would send them, and says how many bytes.
+    fn read(&mut self, keys: &mut [u8]) -> usize;
+}
+
+/// The results area on the machine's own USB stick. An error is a sentence for the user.
+pub trait Results: Send {
+    /// Adds to the console's log. Called between commands, unless a great deal is printed.
+    fn log(&mut self, text: &[u8]) -> Result<(), String>;
+    /// Saves a whole file, which is `pieces` end to end, under the name that the user typed.
+    fn save(&mut self, name: &str, pieces: &[Vec<u8>]) -> Result<(), String>;
+}
+
+/// The ways in and out that a machine has.
+#[derive(Default)]
+pub struct Devices {
+    /// A lossless stream to the host that booted it. With one, the rest are not used.
+    pub bulk: Option<Arc<dyn Port>>,
+    /// A serial console, for a terminal or a host.
+    pub serial: Option<Arc<dyn Port>>,
+    /// A screen.
+    pub screen: Option<Box<dyn Screen>>,
+    /// A results area.
+    pub results: Option<Box<dyn Results>>,
+}

@@ -1,0 +1,207 @@
+//! Line editing and history.
+//!
+//! Editors such as `noline` begin by asking the terminal where its cursor is, and wait for the
+//! answer. A pipe, a log or a BMC's viewer never gives one. This one asks nothing and sends no
+//! escape sequence: typing at the end is plain echo, and any other edit redraws the row, scrolling
+//! sideways when the line is too long for it.
+
+use alloc::{collections::VecDeque, string::String, vec::Vec};
+use core::iter::repeat_n;
+
+/// The most characters in a line.
+pub const MAX_LINE: usize = 4096;
+const HISTORY: usize = 100;
+
+/// What a key completed.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Entered {
+    Line(String),
+    /// A line that lost characters for want of room.
+    TooLong,
+    /// Ctrl-D on an empty line.
+    End,
+}
+
+#[derive(Default)]
+pub struct Editor {
+    prompt: &'static str,
+    columns: usize,
+    line: Vec<char>,
+    cursor: usize,
+    overflowed: bool,
+    /// The first character on the row, how many are there, and how many precede the cursor.
+    scroll: usize,
+    drawn: usize,
+    column: usize,
+    /// An unfinished escape sequence or UTF-8 character.
+    partial: Vec<u8>,
+    after_return: bool,
+    /// The newest first.
+    history: VecDeque<Vec<char>>,
+    /// How far back the line comes from, and what was being typed before.
+    age: usize,
+    draft: Vec<char>,
+}
+
+const fn ctrl(letter: u8) -> u8 {
+    letter & 0x1f
+}
+
+impl Editor {
+    pub fn new(columns: usize) -> Self {
+        Self { columns, ..Self::default() }
+    }
+
+    /// Begins a line. Only one with a prompt has history.
+    pub fn begin(&mut self, prompt: &'static str, echo: &mut String) {
+        let (history, after_return) = (core::mem::take(&mut self.history), self.after_return);
+        *self = Self { prompt, history, after_return, ..Self::new(self.columns) };
+        echo.push_str(prompt);
+    }
+
+    /// Takes the end of the input.
+    pub fn finish(&mut self, echo: &mut String) -> Option<Entered> {
+        Some(if self.line.is_empty() { Entered::End } else { self.enter(echo) })
+    }
+
+    /// Draws the line on a fresh row, after other text has come between.
+    pub fn show_again(&mut self, echo: &mut String) {
+        self.drawn = 0;
+        self.redraw(echo);
+    }
+
+    /// Takes one byte from the terminal, and adds to `echo` what the terminal should get.
+    pub fn feed(&mut self, byte: u8, echo: &mut String) -> Option<Entered> {
+        if core::mem::replace(&mut self.after_return, byte == b'\r') && matches!(byte, b'\n' | 0) {
+            return None;
+        }
+        if byte < b' ' || byte == 0x7f {
+            self.partial.clear();
+        }
+        self.partial.push(byte);
+        // Each special key stands for the control key that means the same to readline.
+        let key = match self.partial[..] {
+            [0x1b] | [0x1b, b'[' | b'O'] => return None,
+            [0x1b, b'[', .., 0x20..=0x3f] if self.partial.len() < 16 => return None,
+            [0x1b, _, .., b'A'] => ctrl(b'P'),
+            [0x1b, _, .., b'B'] => ctrl(b'N'),
+            [0x1b, _, .., b'C'] => ctrl(b'F'),
+            [0x1b, _, .., b'D'] => ctrl(b'B'),
+            [0x1b, _, b'H'] | [0x1b, _, b'1' | b'7', b'~'] => ctrl(b'A'),
+            [0x1b, _, b'F'] | [0x1b, _, b'4' | b'8', b'~'] => ctrl(b'E'),
+            [0x1b, _, b'3', b'~'] if !self.line.is_empty() => ctrl(b'D'),
+            [0x1b, ..] => 0,
+            [control @ (..b' ' | 0x7f)] if control != b'\t' => control,
+            _ => return self.text(echo),
+        };
+        self.partial.clear();
+        self.control(key, echo)
+    }
+
+    fn text(&mut self, echo: &mut String) -> Option<Entered> {
+        let character = match core::str::from_utf8(&self.partial) {
+            Ok(text) => text.chars().next(),
+            Err(error) if error.error_len().is_none() => return None,
+            // Noise on the line must not take the key after it too.
+            Err(_) => self.partial.last().filter(|byte| byte.is_ascii()).map(|&byte| byte.into()),
+        };
+        self.partial.clear();
+        let character = character.filter(|&character| character != '\u{feff}')?;
+        if self.line.len() == MAX_LINE {
+            self.overflowed = true;
+            return None;
+        }
+        self.line.insert(self.cursor, character);
+        self.cursor += 1;
+        if self.cursor == self.line.len() && self.scroll == 0 {
+            echo.push(visible(character));
+            self.drawn += 1;
+            self.column += 1;
+        } else {
+            self.redraw(echo);
+        }
+        None
+    }
+
+    fn control(&mut self, key: u8, echo: &mut String) -> Option<Entered> {
+        let (cursor, end) = (self.cursor, self.line.len());
+        match char::from(key | 0x40) {
+            'M' | 'J' => return Some(self.enter(echo)),
+            'D' if end == 0 => return Some(Entered::End),
+            'A' => self.cursor = 0,
+            'E' => self.cursor = end,
+            'B' => self.cursor = cursor.saturating_sub(1),
+            'F' => self.cursor = end.min(cursor + 1),
+            'H' | '\x7f' => self.cut(cursor.saturating_sub(1), cursor),
+            'D' => self.cut(cursor, end.min(cursor + 1)),
+            'K' => self.cut(cursor, end),
+            'U' => self.cut(0, cursor),
+            'W' => {
+                let word_end = self.line[..cursor].iter().rposition(|c| !c.is_whitespace()).unwrap_or(0);
+                let gap = self.line[..word_end].iter().rposition(|c| c.is_whitespace());
+                self.cut(gap.map_or(0, |gap| gap + 1), cursor);
+            }
+            'P' if self.age < self.history.len() && !self.prompt.is_empty() => self.recall(self.age + 1),
+            'N' if self.age > 0 => self.recall(self.age - 1),
+            _ => return None,
+        }
+        self.redraw(echo);
+        None
+    }
+
+    fn cut(&mut self, start: usize, end: usize) {
+        self.line.drain(start..end);
+        self.cursor = start;
+        self.overflowed &= !self.line.is_empty();
+    }
+
+    fn recall(&mut self, age: usize) {
+        if self.age == 0 {
+            self.draft = core::mem::take(&mut self.line);
+        }
+        self.line = if age == 0 { self.draft.clone() } else { self.history[age - 1].clone() };
+        (self.age, self.cursor) = (age, self.line.len());
+    }
+
+    fn enter(&mut self, echo: &mut String) -> Entered {
+        echo.push('\n');
+        if self.overflowed {
+            return Entered::TooLong;
+        }
+        let is_blank = self.line.iter().all(|character| character.is_whitespace());
+        if !is_blank && !self.prompt.is_empty() && self.history.front() != Some(&self.line) {
+            self.history.truncate(HISTORY - 1);
+            self.history.push_front(self.line.clone());
+        }
+        Entered::Line(self.line.drain(..).collect())
+    }
+
+    fn redraw(&mut self, echo: &mut String) {
+        // The last column stays empty, because terminals differ on when they wrap.
+        let room = self.columns.saturating_sub(self.prompt.len() + 1).max(8);
+        if self.drawn > room {
+            // Echo has wrapped, and there is no going back up.
+            echo.push('\n');
+            echo.push_str(self.prompt);
+            (self.scroll, self.drawn) = (0, 0);
+        } else if self.prompt.is_empty() {
+            // The row starts with a program's own prompt, which only it can draw.
+            echo.extend(repeat_n('\x08', self.column));
+        } else {
+            echo.push('\r');
+            echo.push_str(self.prompt);
+        }
+        let most = self.cursor.min(self.line.len().saturating_sub(room));
+        self.scroll = self.scroll.clamp(self.cursor.saturating_sub(room), most);
+        let shown = &self.line[self.scroll..self.line.len().min(self.scroll + room)];
+        echo.extend(shown.iter().copied().map(visible));
+        echo.extend(repeat_n(' ', self.drawn.saturating_sub(shown.len())));
+        self.column = self.cursor - self.scroll;
+        echo.extend(repeat_n('\x08', self.drawn.max(shown.len()) - self.column));
+        self.drawn = shown.len();
+    }
+}
+
+fn visible(character: char) -> char {
+    if character.is_control() { ' ' } else { character }
+}

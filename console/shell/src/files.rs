@@ -1,0 +1,212 @@
+//! Files on their way out: what commands write, and what the host asked to get.
+//!
+//! A file that the host expects is streamed to it, and kept only if something later may read it. A
+//! kept file grows in small pieces, so that `record` never stalls on a large copy, and reaches the
+//! tree and the results area only when it is whole.
+
+use crate::board::Node;
+use crate::channel::{Channel, Route};
+use crate::job::Job;
+use alloc::{borrow::Cow, format, string::String, sync::Arc, vec, vec::Vec};
+use console::{Exit, Io, IoError, Machine, OutputFile};
+use core::task::{Poll, Waker, ready};
+use link::bundle::{Entry, Kind};
+use link::message::{CHUNK, ToHost};
+
+/// Puts an entry in the tree, or tells the user why not.
+pub fn install(channel: &Channel, entry: &Entry, contents: Cow<'static, [u8]>) {
+    if let Err(error) = channel.kernel.install(entry, contents) {
+        channel.complain(format_args!("cannot make {}: {error}", entry.path));
+    }
+}
+
+/// An empty buffer with room for `length` bytes, if memory allows.
+pub fn reserve(channel: &Channel, length: usize) -> Result<Vec<u8>, IoError> {
+    let mut buffer = Vec::new();
+    let fits = length <= channel.kernel.spare_memory() && buffer.try_reserve_exact(length).is_ok();
+    fits.then_some(buffer).ok_or(IoError::Full)
+}
+
+fn absolute(job: &Job, path: &str) -> String {
+    if path.starts_with('/') {
+        path.into()
+    } else {
+        format!("{}/{path}", job.directory().trim_end_matches('/'))
+    }
+}
+
+/// A file under way to the host.
+struct Sent {
+    channel: Arc<Channel>,
+    file: u32,
+    whole: bool,
+}
+
+impl Sent {
+    fn create(channel: &Arc<Channel>, name: &str, below: &str, executable: bool) -> Self {
+        let file = channel.update(|state| {
+            state.files_created += 1;
+            state.files_created
+        });
+        channel.send(ToHost::Create { file, name, below, executable });
+        Self { channel: channel.clone(), file, whole: false }
+    }
+
+    fn poll_write_at(&self, offset: u64, bytes: &[u8], waker: &Waker) -> Poll<Result<usize, IoError>> {
+        self.channel.poll_send(ToHost::Write { file: self.file, offset }, bytes, waker)
+    }
+}
+
+impl Drop for Sent {
+    fn drop(&mut self) {
+        self.channel.send(if self.whole { ToHost::Finish(self.file) } else { ToHost::Abandon(self.file) });
+    }
+}
+
+/// A file that a command is writing.
+pub struct ResultFile {
+    channel: Arc<Channel>,
+    name: String,
+    path: String,
+    sent: Option<Sent>,
+    /// Every piece but the last is `CHUNK` long.
+    kept: Option<Vec<Vec<u8>>>,
+    /// Whether the host will have it, now or at the end.
+    reaches_host: bool,
+}
+
+impl ResultFile {
+    pub fn create(job: &Job, name: &str) -> Result<Self, IoError> {
+        let (channel, orders, path) = (job.channel.clone(), &job.orders, absolute(job, name));
+        let is_null = path == "/dev/null";
+        let send = !is_null && channel.is_hosted() && orders.outputs.iter().any(|output| output == name);
+        let is_last = orders.script.is_empty() && !orders.command.is_empty() && orders.get.is_empty();
+        let is_replaceable =
+            matches!(channel.kernel.node(&path), Ok(Node::File { .. }) | Err(IoError::NotFound));
+        if !(is_replaceable || is_null || send) {
+            return Err(IoError::Other("it is not a regular file".into()));
+        }
+        let is_fetched = |get: &String| {
+            let rest = path.strip_prefix(absolute(job, get).trim_end_matches("/.").trim_end_matches('/'));
+            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        Ok(Self {
+            sent: send.then(|| Sent::create(&channel, name, "", false)),
+            kept: (is_replaceable && !is_null && !(send && is_last)).then(Vec::new),
+            reaches_host: send || orders.get.iter().any(is_fetched),
+            name: name.into(),
+            channel,
+            path,
+        })
+    }
+
+    fn keep(&mut self, offset: usize, bytes: &[u8]) -> Result<(), IoError> {
+        let Some(pieces) = &mut self.kept else { return Ok(()) };
+        if offset / CHUNK == pieces.len() {
+            pieces.push(reserve(&self.channel, CHUNK)?);
+        }
+        let (piece, start) = (pieces.get_mut(offset / CHUNK).ok_or(IoError::Full)?, offset % CHUNK);
+        piece.resize(piece.len().max(start + bytes.len()), 0);
+        piece[start..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn install(&self, pieces: Vec<Vec<u8>>) -> Result<(), IoError> {
+        let mut contents = reserve(&self.channel, pieces.iter().map(Vec::len).sum())?;
+        pieces.into_iter().for_each(|piece| contents.extend(piece));
+        let kind =
+            Kind::File { size: contents.len() as u64, executable: false, host_path: None, digest: None };
+        self.channel.kernel.install(&Entry { path: self.path.clone(), kind }, contents.into())
+    }
+
+    /// Failing to keep a copy is no failure if the file is safe elsewhere.
+    fn excuse(&mut self, error: IoError, is_safe: bool) -> Result<(), IoError> {
+        self.kept = None;
+        is_safe.then_some(()).ok_or(error.clone())?;
+        self.channel.complain(format_args!("later commands will not see the new {}: {error}", self.name));
+        Ok(())
+    }
+}
+
+impl OutputFile for ResultFile {
+    fn poll_write_at(
+        &mut self,
+        offset: u64,
+        mut bytes: &[u8],
+        waker: &Waker,
+    ) -> Poll<Result<usize, IoError>> {
+        if self.kept.is_some() {
+            bytes = &bytes[..bytes.len().min(CHUNK - offset as usize % CHUNK)];
+        }
+        if let Some(sent) = &self.sent {
+            bytes = &bytes[..ready!(sent.poll_write_at(offset, bytes, waker))?];
+        }
+        match self.keep(offset as usize, bytes) {
+            Err(error) if self.sent.is_some() => self.excuse(error, true)?,
+            other => other?,
+        }
+        Poll::Ready(Ok(bytes.len()))
+    }
+
+    fn poll_finish(&mut self, _: &Waker) -> Poll<Result<(), IoError>> {
+        let mut is_safe = self.sent.take().map(|mut sent| sent.whole = true).is_some();
+        let Some(pieces) = self.kept.take() else { return Poll::Ready(Ok(())) };
+        let mut saved = Ok(());
+        if let Route::Terminal(Some(results)) = &self.channel.route {
+            saved = results.lock().save(&self.name, &pieces).map_err(IoError::Other);
+            is_safe = saved.is_ok();
+        }
+        self.install(pieces).or_else(|error| self.excuse(error, is_safe))?;
+        if self.channel.is_hosted() && !self.reaches_host {
+            let name = &self.name;
+            self.channel
+                .complain(format_args!("{name} stays in the machine; start with --get {name} to have it"));
+        }
+        Poll::Ready(saved)
+    }
+}
+
+/// The job that ends a host's run, by sending what it asked to get.
+pub fn send_wanted(machine: &mut dyn Machine, job: Arc<Job>) -> Exit {
+    let mut status = 0;
+    for name in &job.orders.get {
+        let root = absolute(&job, name);
+        let mut pending = vec![String::new()];
+        while let Some(below) = pending.pop() {
+            let path = if below.is_empty() { root.clone() } else { format!("{root}/{below}") };
+            let kernel = &job.channel.kernel;
+            let sent = kernel.node(&path).and_then(|node| match node {
+                Node::File { executable, .. } => {
+                    send_file(machine, &path, Sent::create(&job.channel, name, &below, executable))
+                }
+                Node::Directory => kernel.list(&path).map(|names| {
+                    let slash = if below.is_empty() { "" } else { "/" };
+                    // Links are left out, so this walk ends.
+                    let real = names.into_iter().filter(|(_, node)| *node != Node::Other);
+                    pending.extend(real.map(|(name, _)| format!("{below}{slash}{name}")));
+                }),
+                Node::Other => Err(IoError::Other("it is neither a file nor a directory".into())),
+            });
+            if let Err(error) = sent {
+                job.channel.complain(format_args!("cannot get {path}: {error}"));
+                status = 1;
+            }
+        }
+    }
+    Exit::Status(status)
+}
+
+fn send_file(machine: &mut dyn Machine, path: &str, mut sent: Sent) -> Result<(), IoError> {
+    let (mut buffer, mut offset, waker) = (vec![0; CHUNK], 0, machine.waker());
+    while let length @ 1.. = sent.channel.kernel.read_at(path, offset, &mut buffer)? {
+        let mut rest = &buffer[..length];
+        while !rest.is_empty() {
+            match sent.poll_write_at(offset, rest, &waker)? {
+                Poll::Ready(taken) => (rest, offset) = (&rest[taken..], offset + taken as u64),
+                Poll::Pending => machine.park(None),
+            }
+        }
+    }
+    sent.whole = true;
+    Ok(())
+}

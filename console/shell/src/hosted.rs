@@ -1,0 +1,148 @@
+//! One run for a host: its request, the files that it uploads, and then its session.
+
+use crate::board::Node;
+use crate::channel::Channel;
+use crate::files;
+use crate::session::{End, Session};
+use alloc::{
+    borrow::Cow, collections::VecDeque, format, string::String, string::ToString, sync::Arc, vec::Vec,
+};
+use link::bundle::{self, Entry, Kind, Manifest};
+use link::message::{Decoder, ToHost, ToMachine};
+
+/// The status of a run that the link itself could not carry out.
+const FAILED: u8 = 125;
+
+enum Stage {
+    Listening,
+    /// The orders, and for each file still to come its index and what has come of it.
+    Receiving(Manifest, VecDeque<(usize, Vec<u8>)>),
+    Running(Session),
+}
+
+pub struct Hosted {
+    pub channel: Arc<Channel>,
+    pub decoder: Decoder,
+    /// Set once the exit status has been sent.
+    pub end: Option<End>,
+    stage: Stage,
+}
+
+impl Hosted {
+    /// For a host that has yet to say what it wants.
+    pub fn listening(channel: Arc<Channel>) -> Self {
+        Self { channel, decoder: Decoder::default(), end: None, stage: Stage::Listening }
+    }
+
+    /// For the host that booted the machine with `orders`.
+    pub fn running(channel: Arc<Channel>, orders: Manifest) -> Self {
+        let mut hosted = Self::listening(channel);
+        hosted.stage = Stage::start(&hosted.channel, orders);
+        hosted
+    }
+
+    /// Acts on the messages in the decoder, and moves the session on.
+    pub fn advance(&mut self) {
+        if self.end.is_some() {
+            self.decoder = Decoder::default();
+            return;
+        }
+        self.end = match (self.digest(), &mut self.stage) {
+            (Err(reason), _) => {
+                self.channel.complain(format_args!("{reason}"));
+                Some(End { status: FAILED, power: None })
+            }
+            (Ok(()), Stage::Running(session)) => session.advance(),
+            _ => None,
+        };
+        if let Some(end) = self.end {
+            self.channel.send(ToHost::Exit(end.status));
+        }
+    }
+
+    fn digest(&mut self) -> Result<(), String> {
+        let channel = &self.channel;
+        while let Some((message, data)) = self.decoder.take().map_err(|error| error.to_string())? {
+            match (message, &mut self.stage) {
+                (ToMachine::Request, Stage::Listening) => self.stage = Stage::request(channel, data)?,
+                (ToMachine::Upload, Stage::Receiving(orders, wanted)) => {
+                    let Some((index, contents)) = wanted.front_mut() else { continue };
+                    let entry = &orders.entries[*index];
+                    if (contents.len() + data.len()) as u64 > entry.size() {
+                        return Err(format!("the host sent too much of {}", entry.path));
+                    }
+                    contents.extend_from_slice(data);
+                    if contents.len() as u64 == entry.size() {
+                        if !is_described(entry, contents) {
+                            return Err(format!("{} changed while it was being sent", entry.path));
+                        }
+                        files::install(channel, entry, core::mem::take(contents).into());
+                        wanted.pop_front();
+                    }
+                    if wanted.is_empty() {
+                        self.stage = Stage::start(channel, core::mem::take(orders));
+                    }
+                }
+                (ToMachine::Input, Stage::Running(session)) => session.input(data),
+                (ToMachine::Interrupt, Stage::Running(session)) => session.interrupt(),
+                (ToMachine::OutputClosed, _) => channel.update(|state| state.stdout_closed = true),
+                _ => return Err(format!("the host sent {message:?} out of turn")),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Hosted {
+    /// Jobs that are left see their user gone, and end.
+    fn drop(&mut self) {
+        self.channel.update(|state| state.closed = true);
+        while self.channel.pop().is_some() {}
+    }
+}
+
+impl Stage {
+    fn start(channel: &Arc<Channel>, orders: Manifest) -> Self {
+        channel.send(ToHost::Started);
+        let columns = orders.columns.map(usize::from);
+        Self::Running(Session::new(channel.clone(), orders, columns))
+    }
+
+    /// Installs what needs no upload, and asks for the rest once there is room for all of it.
+    fn request(channel: &Arc<Channel>, header: &[u8]) -> Result<Self, String> {
+        let (orders, _) = Manifest::parse(header).map_err(|error| error.to_string())?;
+        let mut wanted = VecDeque::new();
+        for (index, entry) in orders.entries.iter().enumerate() {
+            match already_here(channel, entry) {
+                Some(contents) => files::install(channel, entry, contents),
+                None => {
+                    let room = files::reserve(channel, entry.size() as usize).map_err(|_| {
+                        format!("the machine has no room for {}, of {} bytes", entry.path, entry.size())
+                    })?;
+                    wanted.push_back((index, room));
+                }
+            }
+        }
+        if wanted.is_empty() {
+            return Ok(Self::start(channel, orders));
+        }
+        channel.send(ToHost::Want(wanted.iter().map(|(index, _)| *index as u32).collect()));
+        Ok(Self::Receiving(orders, wanted))
+    }
+}
+
+fn is_described(entry: &Entry, contents: &[u8]) -> bool {
+    matches!(entry.kind, Kind::File { digest: Some(digest), .. } if digest == bundle::digest(contents))
+}
+
+/// The contents of `entry`, if it has none or the tree has them. The tree's own bytes are checked,
+/// because a program may have changed them since they came.
+fn already_here(channel: &Channel, entry: &Entry) -> Option<Cow<'static, [u8]>> {
+    match (entry.size(), channel.kernel.node(&entry.path)) {
+        (0, _) => Some(Cow::default()),
+        (wanted, Ok(Node::File { size, .. })) if size == wanted => {
+            channel.kernel.read(&entry.path).ok().filter(|contents| is_described(entry, contents))
+        }
+        _ => None,
+    }
+}
