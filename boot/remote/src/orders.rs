@@ -30,6 +30,9 @@ pub struct Orders {
     pub outputs: Vec<(String, PathBuf)>,
     /// Files or directories in the machine to fetch at the end, and where each lands.
     pub get: Vec<(String, PathBuf)>,
+    /// Whether to keep from the machine where the host has each file. Only profiles need that, and
+    /// without it the bundle is the same from any folder.
+    pub omit_host_paths: bool,
 }
 
 /// Where a name in the machine's file tree gets its contents.
@@ -53,10 +56,10 @@ pub enum Source {
 }
 
 impl Source {
-    fn describe(&self) -> io::Result<Kind> {
+    fn describe(&self, omit_host_path: bool) -> io::Result<Kind> {
         use std::os::unix::fs::PermissionsExt;
         let file = |size, executable, host_path: Option<&Path>| {
-            let host_path = host_path.and_then(Path::to_str).map(String::from);
+            let host_path = host_path.filter(|_| !omit_host_path).and_then(Path::to_str).map(String::from);
             Kind::File { size, executable, host_path, digest: None }
         };
         Ok(match self {
@@ -111,7 +114,8 @@ impl Orders {
     pub(crate) fn manifest(&self, digests: bool) -> Result<Manifest, Error> {
         let mut entries = Vec::new();
         for (index, (path, source)) in self.files.iter().enumerate() {
-            let mut kind = source.describe().map_err(|cause| self.unreadable(index, cause))?;
+            let mut kind =
+                source.describe(self.omit_host_paths).map_err(|cause| self.unreadable(index, cause))?;
             if let (true, Kind::File { digest, .. }) = (digests, &mut kind) {
                 *digest = Some(source.digest().map_err(|cause| self.unreadable(index, cause))?);
             }
