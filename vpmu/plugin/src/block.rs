@@ -1,0 +1,180 @@
+//! What the instructions of a basic block count as, and which of them need the plugin.
+//!
+//! Loads and stores are decided from the encoding and not from QEMU's memory callbacks, which come once for each
+//! piece of an access. All code is decoded as 64-bit.
+//!
+//! QEMU reuses a translation wherever its physical page is mapped, so the address at translation time may be
+//! another process's. Offsets within the page always hold, and all instructions of a block start in one page.
+
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use iced_x86::{
+    Decoder, DecoderOptions, FlowControl, InstructionInfoFactory, InstructionInfoOptions, Mnemonic, OpAccess,
+    Register,
+};
+
+use crate::board::{BRANCH, INSTRUCTION, LOAD, STORE};
+
+/// The bytes of one instruction, padded with zeros, and their number.
+pub type Encoding = ([u8; 15], u8);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Plain,
+    Jump {
+        conditional: bool,
+        indirect: bool,
+    },
+    Call {
+        indirect: bool,
+    },
+    Return,
+    /// May change the privilege level without a trap.
+    FarTransfer,
+    /// `int n` and `int3`, which retire although they raise an exception.
+    SoftwareInterrupt,
+    /// A string instruction with a repeat prefix. QEMU attempts it again and again, and `paired` ones
+    /// report two accesses for each element.
+    Repeat {
+        paired: bool,
+    },
+    Cpuid,
+    Rdmsr,
+    Wrmsr,
+    Rdpmc,
+    Rdtsc,
+    WriteCr3,
+    Lidt,
+}
+
+impl Kind {
+    /// Whether the plugin reads or corrects what the instruction leaves in registers.
+    pub fn has_aftermath(self) -> bool {
+        matches!(self, Kind::Cpuid | Kind::Rdmsr | Kind::Rdtsc | Kind::WriteCr3)
+    }
+}
+
+pub struct Instruction {
+    pub encoding: Encoding,
+    /// Where it starts in its page.
+    pub offset: u16,
+    pub kind: Kind,
+    pub loads: bool,
+    pub stores: bool,
+    /// The packed counts of this instruction and the rest of the block.
+    pub ahead: u64,
+}
+
+impl Instruction {
+    pub fn end(&self) -> u16 {
+        (self.offset + u16::from(self.encoding.1)) % 4096
+    }
+
+    /// Whether QEMU may abandon it without a trap and attempt it again: for the next element of a string, after
+    /// a store into the running block, or to make a misaligned locked access atomic.
+    pub fn may_restart(&self) -> bool {
+        matches!(self.kind, Kind::Repeat { .. }) || self.kind == Kind::Plain && self.stores
+    }
+}
+
+pub struct Block {
+    /// Where it was when first translated.
+    pub address: u64,
+    pub bytes: u64,
+    pub instructions: Box<[Instruction]>,
+}
+
+impl Block {
+    /// The description of this code. Generated code points at it, so it lives for ever, and is shared between
+    /// the translations of the same code.
+    pub fn of(address: u64, code: Vec<Encoding>) -> &'static Block {
+        type Known = HashMap<(u64, Vec<Encoding>), &'static Block>;
+        static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
+        let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        known
+            .entry((address, code))
+            .or_insert_with_key(|(_, code)| Box::leak(Box::new(decode(address, code))))
+    }
+
+    pub fn last(&self) -> &Instruction {
+        self.instructions.last().expect("QEMU makes no empty block")
+    }
+
+    /// The index of the instruction that has the same offset in its page as `address`.
+    pub fn position(&self, address: u64) -> Option<usize> {
+        self.instructions.iter().position(|instruction| u64::from(instruction.offset) == address % 4096)
+    }
+}
+
+fn decode(address: u64, code: &[Encoding]) -> Block {
+    let mut factory = InstructionInfoFactory::new();
+    let mut instructions = Vec::with_capacity(code.len());
+    let mut bytes = 0;
+    for &encoding in code {
+        let decoded = Decoder::new(64, &encoding.0[..encoding.1.into()], DecoderOptions::NONE).decode();
+        let memory = factory.info_options(&decoded, InstructionInfoOptions::NO_REGISTER_USAGE).used_memory();
+        let any = |wanted: [OpAccess; 2]| {
+            let both = [OpAccess::ReadWrite, OpAccess::ReadCondWrite];
+            memory.iter().any(|used| wanted.contains(&used.access()) || both.contains(&used.access()))
+        };
+        use Mnemonic::{Prefetchnta, Prefetcht0, Prefetcht1, Prefetcht2, Prefetchw};
+        // Intel's MEM_INST_RETIRED.ALL_LOADS includes software prefetches.
+        let prefetches =
+            matches!(decoded.mnemonic(), Prefetchnta | Prefetcht0 | Prefetcht1 | Prefetcht2 | Prefetchw);
+        instructions.push(Instruction {
+            encoding,
+            offset: (address.wrapping_add(bytes) % 4096) as u16,
+            kind: kind(&decoded),
+            loads: prefetches || any([OpAccess::Read, OpAccess::CondRead]),
+            stores: any([OpAccess::Write, OpAccess::CondWrite]),
+            ahead: 0,
+        });
+        bytes += u64::from(encoding.1);
+    }
+    let mut ahead = 0;
+    for instruction in instructions.iter_mut().rev() {
+        use Kind::*;
+        ahead += INSTRUCTION;
+        match instruction.kind {
+            Repeat { .. } => {} // its loads and stores are counted element by element
+            kind => {
+                let branches =
+                    matches!(kind, Jump { .. } | Call { .. } | Return | FarTransfer | SoftwareInterrupt);
+                ahead += BRANCH * u64::from(branches);
+                ahead += LOAD * u64::from(instruction.loads) + STORE * u64::from(instruction.stores);
+            }
+        }
+        instruction.ahead = ahead;
+    }
+    Block { address, bytes, instructions: instructions.into() }
+}
+
+fn kind(instruction: &iced_x86::Instruction) -> Kind {
+    use Mnemonic::*;
+    let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
+    let is_far = instruction.is_call_far_indirect() || instruction.is_jmp_far_indirect();
+    match (instruction.mnemonic(), instruction.flow_control()) {
+        (mnemonic, _) if repeats && instruction.is_string_instruction() => {
+            Kind::Repeat { paired: matches!(mnemonic, Cmpsb | Cmpsw | Cmpsd | Cmpsq | Insb | Insw | Insd) }
+        }
+        (Cpuid, _) => Kind::Cpuid,
+        (Rdmsr, _) => Kind::Rdmsr,
+        (Wrmsr, _) => Kind::Wrmsr,
+        (Rdpmc, _) => Kind::Rdpmc,
+        (Rdtsc | Rdtscp, _) => Kind::Rdtsc,
+        (Lidt, _) => Kind::Lidt,
+        (Mov, _) if instruction.op0_register() == Register::CR3 => Kind::WriteCr3,
+        (Syscall | Sysret | Sysretq | Sysenter | Sysexit | Sysexitq | Iret | Iretd | Iretq | Retf, _) => {
+            Kind::FarTransfer
+        }
+        _ if is_far => Kind::FarTransfer,
+        (_, FlowControl::ConditionalBranch) => Kind::Jump { conditional: true, indirect: false },
+        (_, FlowControl::UnconditionalBranch) => Kind::Jump { conditional: false, indirect: false },
+        (_, FlowControl::IndirectBranch) => Kind::Jump { conditional: false, indirect: true },
+        (Call, flow) => Kind::Call { indirect: flow == FlowControl::IndirectCall },
+        (Ret, _) => Kind::Return,
+        (_, FlowControl::Interrupt) => Kind::SoftwareInterrupt,
+        _ => Kind::Plain,
+    }
+}

@@ -1,0 +1,276 @@
+//! One CPU: turns what QEMU attempted into what retired, and raises the NMIs.
+//!
+//! A block is counted whole as it is entered. Every way of not finishing it (a fault, a device access under
+//! `-icount`, a store into the block itself, an atomic retry, the next round of a `rep`) ends with QEMU going on
+//! from one of the block's own instructions, so one rule serves for all: take back that instruction and the rest.
+//!
+//! Under `-icount` an NMI can be raised only at a block's entry or last instruction, and is taken at the block's
+//! end. That is the PMI's skid.
+
+use vpmu::sim::SLOTS_PER_CYCLE;
+use vpmu::{Event, Options, Pmu, Profile, Ring, Tally};
+
+use crate::block::{Block, Instruction, Kind};
+use crate::board::{self, ATTENTION, Board, INSTRUCTION};
+use crate::guest::{self, Guest, Next};
+use crate::qemu::{self, CS, RIP};
+use crate::simulation::{Simulation, Stalls};
+use crate::special::Emulation;
+
+/// For how many instructions a PMI waits for LVTPC to be unmasked.
+const PMI_PATIENCE: u64 = 1000;
+
+/// An NMI that a test has asked for.
+#[derive(Clone, Copy)]
+pub struct Injection {
+    /// The value of `retired` at which it is taken.
+    pub at: u64,
+    pub masks_lvtpc: bool,
+}
+
+pub struct Cpu {
+    pub index: usize,
+    pub pmu: Pmu,
+    pub emulation: Emulation,
+    pub injection: Option<Injection>,
+    /// The instructions that the model has been told of.
+    pub retired: u64,
+    pub trace: bool,
+    skid: u64,
+    /// The value of `retired` from which the pending PMI may be taken.
+    pmi_due: Option<u64>,
+    /// Exceptions raised since the last delivery.
+    faults: u32,
+    /// The page of the current block, if it is being watched.
+    page: Option<u64>,
+    /// Events that the board does not count: string elements and misses.
+    stalls: Stalls,
+    half_element: bool,
+    simulation: Option<Box<Simulation>>,
+}
+
+impl Cpu {
+    pub fn new(profile: Profile, index: usize, options: &Options) -> Cpu {
+        let mut pmu = Pmu::new(profile, index, options);
+        pmu.set_ring(Ring::Kernel);
+        Cpu {
+            index,
+            pmu,
+            emulation: Emulation::default(),
+            injection: None,
+            retired: 0,
+            trace: options.trace,
+            skid: options.skid.into(),
+            pmi_due: None,
+            faults: 0,
+            page: None,
+            stalls: Stalls::default(),
+            half_element: false,
+            simulation: None,
+        }
+    }
+
+    /// Before a block that may be eventful, or after one that was. Returns where to go instead, if anywhere.
+    pub fn enter(&mut self, board: &mut Board, next: &Block) -> Option<u64> {
+        let len = next.instructions.len();
+        if let Some(block) = board.block
+            && let Kind::Repeat { .. } = block.last().kind
+            && block.last().offset == next.instructions[0].offset
+            && board.counts ^ ATTENTION < board::threshold(len)
+            && board.instructions() > 0
+        {
+            // The next round of a string instruction with nothing due: the general case, done quickly.
+            board.counts -= ATTENTION + INSTRUCTION;
+            return None;
+        }
+        if let Some(address) = self.emulation.resume() {
+            return Some(address);
+        }
+        self.close(board, next.address, Next::Block);
+        self.plan(board, len as u64, true);
+        None
+    }
+
+    /// Before an instruction of the current block, other than the first.
+    pub fn step(&mut self, board: &mut Board, position: usize) {
+        let Some(block) = board.block else { return };
+        self.aftermath(block.instructions[position - 1].kind);
+        self.settle_before(board, position);
+        self.plan_from(board, position);
+    }
+
+    pub fn exception_raised(&mut self) {
+        self.faults += 1;
+        self.half_element = false;
+        self.emulation.undo_fault_request();
+    }
+
+    /// After the CPU has pushed a frame that returns to `from`.
+    pub fn trap_delivered(&mut self, board: &mut Board, from: u64) {
+        if self.emulation.rdpmc_retired() {
+            self.faults = 0;
+        }
+        self.close(board, from, Next::Trap(from));
+        self.faults = 0;
+        if !self.emulation.intercept_trap() {
+            self.follow_ring();
+        }
+        board.allow(0);
+    }
+
+    /// Ends the block that was entered last, given that execution goes on at the page offset of `address`.
+    fn close(&mut self, board: &mut Board, address: u64, next: Next) {
+        let inside = board.leave_block();
+        let Some(block) = board.block.take() else { return };
+        let len = block.instructions.len();
+        let stop = block.position(address).filter(|&position| {
+            let instruction = &block.instructions[position];
+            let is_unfinished = inside
+                || position == len - 1 && instruction.may_restart()
+                || self.has_faulted(instruction, address);
+            is_unfinished && board.instructions() >= (len - position) as u64
+        });
+        match stop {
+            Some(position) => board.counts -= block.instructions[position].ahead,
+            None => self.aftermath(block.last().kind),
+        }
+        if let (Next::Trap(_), Some(simulation)) = (next, &mut self.simulation) {
+            simulation.interrupt(stop.is_none().then_some(address), &mut self.stalls);
+        }
+        let is_string = |position: usize| matches!(block.instructions[position].kind, Kind::Repeat { .. });
+        let latest =
+            stop.map_or(
+                len - 1,
+                |position| if is_string(position) { position } else { position.saturating_sub(1) },
+            );
+        // A PEBS record needs the instruction's page. Without it, stalls are left for the next instruction.
+        let page = self.page.take();
+        let ip = page.unwrap_or(block.address & !0xFFF) | u64::from(block.instructions[latest].offset);
+        self.settle(board, 0, page.is_some() || !self.pmu.needs_precision(), Some(ip), next);
+        if block.last().kind == Kind::FarTransfer && next == Next::Block {
+            self.follow_ring();
+        }
+    }
+
+    /// Whether the exception at `address` is this instruction's, and not that of a fetch from another page.
+    fn has_faulted(&self, instruction: &Instruction, address: u64) -> bool {
+        let ((expected, len), mut found) = (instruction.encoding, [0; 15]);
+        self.faults > u32::from(instruction.kind == Kind::SoftwareInterrupt)
+            && qemu::read_linear(address, &mut found[..len.into()])
+            && found == expected
+    }
+
+    fn aftermath(&mut self, kind: Kind) {
+        self.emulation.aftermath(kind, &self.pmu);
+        if kind == Kind::WriteCr3 {
+            self.stalls.root = qemu::CR3.get();
+            self.simulation.iter_mut().for_each(|simulation| simulation.flush_tlbs());
+        }
+    }
+
+    fn follow_ring(&mut self) {
+        self.pmu.set_ring(if CS.get() & 3 == 0 { Ring::Kernel } else { Ring::User });
+    }
+
+    /// Tells the model of everything before this instruction of the current block.
+    pub fn settle_before(&mut self, board: &mut Board, position: usize) {
+        // At position 0 with instructions untold, nothing can be due: the entry would have called the plugin.
+        let Some(block) = board.block else { return };
+        let (previous, current) =
+            (&block.instructions[position.saturating_sub(1)], &block.instructions[position]);
+        self.settle(
+            board,
+            current.ahead,
+            position > 0,
+            None,
+            Next::Within { from: previous.offset, to: current.offset },
+        );
+    }
+
+    fn settle(&mut self, board: &mut Board, ahead: u64, with_stalls: bool, ip: Option<u64>, next: Next) {
+        let mut tally: Tally = std::mem::take(&mut self.stalls.events);
+        board.take(ahead, &mut tally);
+        let instructions = tally[Event::Instructions];
+        self.retired += instructions;
+        tally[Event::ReferenceCycles] = instructions;
+        tally[Event::Cycles] =
+            instructions + if with_stalls { std::mem::take(&mut self.stalls.cycles) } else { 0 };
+        tally[Event::Slots] = tally[Event::Cycles] * SLOTS_PER_CYCLE;
+        let misses = tally[Event::LoadL2] + tally[Event::LoadL3] + tally[Event::LoadMemory];
+        tally[Event::LoadL1] = tally[Event::Loads].saturating_sub(misses);
+
+        let accesses =
+            self.simulation.as_mut().map(|simulation| simulation.take_accesses()).unwrap_or_default();
+        let tsc = self.emulation.advance_tsc(instructions);
+        self.pmu.retire(&tally, &mut Guest::after(ip, next, tsc, accesses));
+        self.report_violations();
+    }
+
+    pub fn report_violations(&mut self) {
+        for violation in self.pmu.take_violations() {
+            crate::say(format_args!("violation: CPU {}: {violation}", self.index));
+        }
+    }
+
+    pub fn plan_from(&mut self, board: &mut Board, position: usize) {
+        let left = board.block.map_or(0, |block| block.instructions.len() - position) as u64;
+        self.plan(board, left, left == 1);
+    }
+
+    /// Raises what is due by the end of the block, `left` instructions away, and says when to be called next.
+    fn plan(&mut self, board: &mut Board, left: u64, may_interrupt: bool) {
+        self.pmi_due = self.pmu.pmi_pending().then(|| self.pmi_due.unwrap_or(self.retired + self.skid));
+        let is_due = |at: u64| may_interrupt && self.retired + left >= at;
+        if let Some(due) = self.pmi_due.filter(|&due| is_due(due)) {
+            guest::follow_lvtpc(&mut self.pmu);
+            if self.pmu.take_pmi() {
+                guest::interrupt_through_lvtpc(self.pmu.lvtpc());
+                self.log(format_args!("PMI"));
+            } else if self.retired > due + PMI_PATIENCE {
+                self.pmu.drop_pmi();
+                self.log(format_args!("PMI lost: LVTPC is masked"));
+            }
+            self.pmi_due = self.pmu.pmi_pending().then_some(due);
+        }
+        match self.injection.take_if(|injection| is_due(injection.at)) {
+            Some(Injection { masks_lvtpc: true, .. }) => guest::interrupt_through_lvtpc(guest::NMI),
+            Some(_) => guest::interrupt_self(guest::NMI),
+            None => {}
+        }
+        let interrupts = self.pmi_due.into_iter().chain(self.injection.map(|injection| injection.at));
+        let headroom = self.pmu.headroom().saturating_sub(self.stalls.cycles);
+        let nearest = interrupts.map(|at| at.saturating_sub(self.retired)).fold(headroom, u64::min);
+        board.allow(nearest.saturating_sub(1));
+        board.watch = u64::from(nearest <= left);
+        self.page = (nearest <= left && self.pmu.needs_precision()).then(|| RIP.get() & !0xFFF);
+    }
+
+    pub fn string_element(&mut self, board: &mut Board, instruction: &Instruction) {
+        self.half_element = instruction.kind == Kind::Repeat { paired: true } && !self.half_element;
+        if !self.half_element {
+            self.stalls.events[Event::Loads] += u64::from(instruction.loads);
+            self.stalls.events[Event::Stores] += u64::from(instruction.stores);
+            board.spend(1);
+        }
+    }
+
+    /// Runs a piece of the simulation, and brings the next call forward by the cycles that it adds.
+    #[inline]
+    pub fn simulate<'a>(
+        &mut self,
+        board: impl FnOnce() -> &'a mut Board,
+        piece: impl FnOnce(&mut Simulation, &mut Stalls),
+    ) {
+        let before = self.stalls.cycles;
+        piece(self.simulation.get_or_insert_with(Simulation::new), &mut self.stalls);
+        if self.stalls.cycles != before {
+            board().spend(self.stalls.cycles - before);
+        }
+    }
+
+    pub fn log(&self, message: std::fmt::Arguments) {
+        if self.trace {
+            crate::say(format_args!("CPU {} after {} instructions: {message}", self.index, self.retired));
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! Where QEMU calls the plugin: installation, the instrumentation of each block, and the callbacks.
+//!
+//! A run starts with the cheapest instrumentation. When the guest first programs PEBS or a simulated event, all
+//! code is translated again with the hooks that those need.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::mem::offset_of;
+use std::ptr;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use vpmu::sim::Purpose;
+use vpmu::{OptionError, Options, Profile};
+
+use crate::block::{Block, Instruction, Kind};
+use crate::board::{self, ATTENTION, Board, INSIDE};
+use crate::cpu::Cpu;
+use crate::qemu::*;
+
+struct Plugin {
+    id: u64,
+    scoreboard: Handle,
+    cpus: Box<[UnsafeCell<Cpu>]>,
+}
+
+// SAFETY: the scoreboard is QEMU's to share, and each `Cpu` is touched only by its own callbacks.
+unsafe impl Sync for Plugin {}
+// SAFETY: as above.
+unsafe impl Send for Plugin {}
+
+static PLUGIN: OnceLock<Plugin> = OnceLock::new();
+/// Every instruction can call the plugin, and not only the last of a block.
+static PRECISE: AtomicBool = AtomicBool::new(false);
+/// Every block and memory access calls the plugin.
+static SIMULATED: AtomicBool = AtomicBool::new(false);
+
+fn plugin() -> &'static Plugin {
+    PLUGIN.get().expect("callbacks are registered after installation")
+}
+
+#[unsafe(no_mangle)]
+#[allow(non_upper_case_globals)]
+static qemu_plugin_version: c_int = 7;
+
+/// # Safety
+/// For QEMU to call, once, with `count` valid strings.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn qemu_plugin_install(
+    id: u64,
+    info: &Info,
+    count: c_int,
+    arguments: *const *const c_char,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    let (target, arguments) = unsafe {
+        let argument = |index| CStr::from_ptr(*arguments.add(index)).to_string_lossy().into_owned();
+        (CStr::from_ptr(info.target), (0..count as usize).map(argument).collect())
+    };
+    if target != c"x86_64" || !info.system_emulation {
+        crate::say(format_args!("this plugin is for qemu-system-x86_64"));
+        return 1;
+    }
+    let (profile, options) = match configuration(arguments) {
+        Ok(configuration) => configuration,
+        Err(error) => {
+            crate::say(format_args!("{error}"));
+            return 1;
+        }
+    };
+    let cpus = (0..info.most_cpus as usize).map(|index| Cpu::new(profile, index, &options).into()).collect();
+    // SAFETY: it takes any size.
+    let scoreboard = unsafe { qemu_plugin_scoreboard_new(size_of::<Board>()) };
+    if PLUGIN.set(Plugin { id, scoreboard, cpus }).is_err() {
+        crate::say(format_args!("the plugin was given twice"));
+        return 1;
+    }
+    register(ptr::null());
+    0
+}
+
+fn configuration(arguments: Vec<String>) -> Result<(Profile, Options), OptionError> {
+    let named = arguments.iter().rev().find_map(|argument| argument.strip_prefix("profile="));
+    let options = arguments.iter().filter(|argument| !argument.starts_with("profile="));
+    Ok((named.map_or(Ok(Profile::Icelake), str::parse)?, Options::parse(options)?))
+}
+
+extern "C" fn register(_: Data) {
+    // SAFETY: the id is ours, and the callbacks have the types that QEMU calls.
+    unsafe {
+        qemu_plugin_register_vcpu_tb_trans_cb(plugin().id, translate, ptr::null());
+        qemu_plugin_register_vcpu_discon_cb(plugin().id, RAISED | DELIVERED, on_trap, ptr::null());
+    }
+}
+
+/// Has all code translated again if the PMU needs more hooks. This CPU runs no further block before that.
+fn upgrade(pmu: &vpmu::Pmu) {
+    let newly = |flag: &AtomicBool, needed: bool| needed && !flag.swap(true, Relaxed);
+    if newly(&PRECISE, pmu.needs_precision()) | newly(&SIMULATED, pmu.needs_simulation()) {
+        // SAFETY: the id is ours. QEMU drops every callback and translation, and then calls `register`.
+        unsafe { qemu_plugin_reset(plugin().id, register, ptr::null()) }
+    }
+}
+
+extern "C" fn translate(handle: Handle, _: Data) {
+    // SAFETY: the handles are valid during this callback, and the buffer has the length given.
+    let (address, handles, code) = unsafe {
+        let handles: Vec<_> =
+            (0..qemu_plugin_tb_n_insns(handle)).map(|at| qemu_plugin_tb_get_insn(handle, at)).collect();
+        let encoding = |&handle: &Handle| {
+            let mut bytes = [0; 15];
+            let len = qemu_plugin_insn_data(handle, bytes.as_mut_ptr(), bytes.len());
+            (bytes, len as u8)
+        };
+        let code = handles.iter().map(encoding).collect();
+        (qemu_plugin_tb_vaddr(handle), handles, code)
+    };
+    // SAFETY: they are the handles of this block and its instructions.
+    unsafe { instrument(handle, &handles, Block::of(address, code)) }
+}
+
+/// # Safety
+/// The handles must be those of the block that is being translated.
+unsafe fn instrument(handle: Handle, handles: &[Handle], block: &'static Block) {
+    let word = |offset| Word { scoreboard: plugin().scoreboard, offset };
+    let (counts, watch) = (word(offset_of!(Board, counts)), word(offset_of!(Board, watch)));
+    let (precise, simulated) = (PRECISE.load(Relaxed), SIMULATED.load(Relaxed));
+    let (len, last, data) = (handles.len(), block.last(), ptr::from_ref(block).cast());
+    // Only a memory access makes QEMU leave a block without a trap.
+    let may_abort = block.instructions[..len - 1].iter().any(|one| one.loads || one.stores);
+    let inside = if may_abort { INSIDE } else { 0 };
+    let matters = last.may_restart() || last.kind == Kind::FarTransfer || last.kind.has_aftermath();
+    let at_last = if matters { ATTENTION } else { 0 }.wrapping_sub(inside);
+
+    // SAFETY: the caller vouches for the handles; each callback gets the kind of data that it expects.
+    // QEMU runs the hooks of one place in the order of their registration.
+    unsafe {
+        if simulated {
+            qemu_plugin_register_vcpu_tb_exec_cb(handle, on_fetch, NO_REGISTERS, data);
+        }
+        let threshold = board::threshold(len);
+        qemu_plugin_register_vcpu_tb_exec_cond_cb(
+            handle, on_entry, REGISTERS, AT_LEAST, counts, threshold, data,
+        );
+        qemu_plugin_register_vcpu_tb_exec_inline_per_vcpu(
+            handle,
+            STORE,
+            word(offset_of!(Board, block)),
+            data as u64,
+        );
+        qemu_plugin_register_vcpu_tb_exec_inline_per_vcpu(
+            handle,
+            ADD,
+            counts,
+            block.instructions[0].ahead + inside,
+        );
+
+        for (index, (&handle, instruction)) in handles.iter().zip(&block.instructions).enumerate() {
+            let position = ptr::without_provenance(index);
+            if index > 0 && block.instructions[index - 1].kind.has_aftermath() {
+                qemu_plugin_register_vcpu_insn_exec_cb(handle, on_step, REGISTERS, position);
+            } else if index > 0 && (precise || index == len - 1) {
+                qemu_plugin_register_vcpu_insn_exec_cond_cb(
+                    handle, on_step, REGISTERS, NOT_EQUAL, watch, 0, position,
+                );
+            }
+            if index == len - 1 && at_last != 0 {
+                qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(handle, ADD, counts, at_last);
+            }
+            let on_memory = |call, direction, data| {
+                qemu_plugin_register_vcpu_mem_cb(handle, call, NO_REGISTERS, direction, data)
+            };
+            let data = ptr::from_ref(instruction).cast();
+            if simulated && instruction.loads {
+                on_memory(on_load, READS, data);
+            }
+            if simulated && instruction.stores {
+                on_memory(on_store, WRITES, data);
+            }
+            match instruction.kind {
+                Kind::Cpuid | Kind::Rdmsr | Kind::Wrmsr | Kind::Rdpmc => {
+                    qemu_plugin_register_vcpu_insn_exec_cb(handle, on_special, REGISTERS, position);
+                }
+                Kind::Repeat { .. } => {
+                    on_memory(on_element, if instruction.stores { WRITES } else { READS }, data)
+                }
+                Kind::Lidt => on_memory(on_lidt, READS, data),
+                _ => {}
+            }
+        }
+    }
+}
+
+/// The state of the CPU whose callback is running. To be called once per callback, by callbacks only.
+#[inline]
+fn cpu<'callback>(index: c_uint) -> &'callback mut Cpu {
+    // SAFETY: QEMU runs one CPU's callbacks one at a time, and nothing that the plugin calls starts another.
+    unsafe { &mut *plugin().cpus[index as usize].get() }
+}
+
+/// Likewise. The scoreboard moves when CPUs are added, so its address is never kept.
+#[inline]
+fn board<'callback>(index: c_uint) -> &'callback mut Board {
+    // SAFETY: as above; the entry is a `Board`, whose `block` only ever gets a `&'static Block` or null.
+    unsafe { &mut *qemu_plugin_scoreboard_find(plugin().scoreboard, index).cast() }
+}
+
+/// The block or instruction that [`instrument`] gave this callback.
+#[inline]
+fn given<T>(data: Data) -> &'static T {
+    // SAFETY: blocks are never freed, and each caller names the type that was registered for it.
+    unsafe { &*data.cast() }
+}
+
+extern "C" fn on_entry(index: c_uint, block: Data) {
+    if let Some(address) = cpu(index).enter(board(index), given(block)) {
+        // SAFETY: nothing on the stack has a destructor. Between blocks QEMU's flags are up to date.
+        unsafe { qemu_plugin_set_pc(address) }
+    }
+}
+
+extern "C" fn on_step(index: c_uint, position: Data) {
+    cpu(index).step(board(index), position.addr());
+}
+
+extern "C" fn on_special(index: c_uint, position: Data) {
+    let cpu = cpu(index);
+    cpu.special(board(index), position.addr());
+    upgrade(&cpu.pmu);
+}
+
+extern "C" fn on_trap(index: c_uint, kind: c_int, from: u64, _: u64, _: Data) {
+    match kind {
+        RAISED => cpu(index).exception_raised(),
+        _ => cpu(index).trap_delivered(board(index), from),
+    }
+}
+
+extern "C" fn on_element(index: c_uint, _: u32, _: u64, instruction: Data) {
+    cpu(index).string_element(board(index), given(instruction));
+}
+
+extern "C" fn on_lidt(index: c_uint, info: u32, address: u64, _: Data) {
+    if qemu_plugin_mem_size_shift(info) == 3 {
+        cpu(index).emulation.follow_lidt(address);
+    }
+}
+
+extern "C" fn on_fetch(index: c_uint, block: Data) {
+    cpu(index).simulate(|| board(index), |simulation, stalls| simulation.fetch(given(block), stalls));
+}
+
+extern "C" fn on_load(index: c_uint, info: u32, address: u64, instruction: Data) {
+    let by = given::<Instruction>(instruction);
+    cpu(index).simulate(
+        || board(index),
+        |simulation, stalls| simulation.access(Purpose::Load, address, info, by, stalls),
+    );
+}
+
+extern "C" fn on_store(index: c_uint, info: u32, address: u64, instruction: Data) {
+    let by = given::<Instruction>(instruction);
+    cpu(index).simulate(
+        || board(index),
+        |simulation, stalls| simulation.access(Purpose::Store, address, info, by, stalls),
+    );
+}

@@ -1,0 +1,146 @@
+//! Feeds blocks and memory accesses to the model's caches and predictor, and collects the misses.
+//!
+//! This runs for every block and every access, so a hit must cost little more than the call.
+
+use std::ptr;
+
+use vpmu::sim::{self, Access, Level, Memory, Predictor, Purpose};
+use vpmu::{Event, Tally};
+
+use crate::block::{Block, Instruction, Kind};
+use crate::guest;
+use crate::qemu::qemu_plugin_mem_size_shift;
+
+/// What has happened beyond the counts on the board.
+#[derive(Default)]
+pub struct Stalls {
+    pub events: Tally,
+    pub cycles: u64,
+    /// CR3, which the callbacks of the simulation may not read.
+    pub root: u64,
+}
+
+impl Stalls {
+    fn add(&mut self, event: Event) {
+        self.events[event] += 1;
+        self.cycles += sim::penalty(event);
+    }
+}
+
+#[derive(Default)]
+pub struct Simulation {
+    memory: Memory,
+    predictor: Predictor,
+    /// The block whose last instruction has yet to show where it went.
+    block: Option<&'static Block>,
+    /// The instructions of this block that last missed on a load and on a store. QEMU splits wide accesses,
+    /// and an instruction misses only once.
+    missed: [Option<&'static Instruction>; 2],
+    /// The first load and the first store since the model was last told.
+    first: [Option<Access>; 2],
+    /// The address of the latest store, and QEMU's description of it.
+    store: (u64, u32),
+}
+
+impl Simulation {
+    #[cold]
+    #[inline(never)]
+    pub fn new() -> Box<Simulation> {
+        Box::default()
+    }
+
+    #[inline]
+    pub fn fetch(&mut self, block: &'static Block, stalls: &mut Stalls) {
+        self.resolve_branch(block.address, stalls);
+        self.block = Some(block);
+        self.missed = [None; 2];
+        for line in block.address / 64..block.address.saturating_add(block.bytes).div_ceil(64) {
+            if !self.memory.is_repeat(line * 64, Purpose::Fetch) {
+                self.look_up(line * 64, Purpose::Fetch, stalls.root)
+                    .misses(Purpose::Fetch)
+                    .for_each(|miss| stalls.add(miss));
+            }
+        }
+    }
+
+    /// A trap has come, before the instruction at `next` if the block was finished.
+    pub fn interrupt(&mut self, next: Option<u64>, stalls: &mut Stalls) {
+        next.into_iter().for_each(|next| self.resolve_branch(next, stalls));
+        self.block = None;
+    }
+
+    #[inline]
+    fn resolve_branch(&mut self, next: u64, stalls: &mut Stalls) {
+        let Some(block) = self.block else { return };
+        let (last, target) = (block.last(), (next % 4096) as u16);
+        let address = block.address.wrapping_add(block.bytes);
+        let mispredicted = match last.kind {
+            Kind::Jump { conditional: true, .. } => self.predictor.conditional(address, target != last.end()),
+            Kind::Jump { indirect, .. } => indirect && self.predictor.indirect(address, target),
+            Kind::Call { indirect } => {
+                self.predictor.call(last.end());
+                indirect && self.predictor.indirect(address, target)
+            }
+            Kind::Return => self.predictor.back(target),
+            _ => false,
+        };
+        if mispredicted {
+            stalls.add(Event::Mispredicts);
+        }
+    }
+
+    #[inline]
+    pub fn access(
+        &mut self,
+        purpose: Purpose,
+        address: u64,
+        info: u32,
+        by: &'static Instruction,
+        stalls: &mut Stalls,
+    ) {
+        if purpose == Purpose::Store {
+            self.store = (address, info);
+        } else if address.abs_diff(self.store.0) < 16 {
+            self.forward(address, info, stalls);
+        }
+        let mut access = Access { address, level: Level::L1, walked: false };
+        if !self.memory.is_repeat(address, purpose) {
+            access = self.look_up(address, purpose, stalls.root);
+            if access.walked || access.level != Level::L1 {
+                self.miss(access, purpose, by, stalls);
+            }
+        }
+        self.first[purpose as usize].get_or_insert(access);
+    }
+
+    fn miss(&mut self, access: Access, purpose: Purpose, by: &'static Instruction, stalls: &mut Stalls) {
+        let again = self.missed[purpose as usize].replace(by).is_some_and(|before| ptr::eq(before, by));
+        if !again || matches!(by.kind, Kind::Repeat { .. }) {
+            access.misses(purpose).for_each(|miss| stalls.add(miss));
+        }
+    }
+
+    fn forward(&mut self, address: u64, info: u32, stalls: &mut Stalls) {
+        let span = |start: u64, info| start..start.saturating_add(1 << qemu_plugin_mem_size_shift(info));
+        let (load, store) = (span(address, info), span(self.store.0, self.store.1));
+        let overlaps = load.start < store.end && store.start < load.end;
+        if overlaps && (load.start < store.start || load.end > store.end) {
+            stalls.add(Event::StoreForwardBlocks);
+            self.store = (0, 0);
+        }
+    }
+
+    #[inline]
+    fn look_up(&mut self, address: u64, purpose: Purpose, root: u64) -> Access {
+        self.memory
+            .access(address, purpose, || guest::translate(root, address).map_or(12, |mapping| mapping.shift))
+    }
+
+    pub fn flush_tlbs(&mut self) {
+        self.memory.flush_tlbs();
+    }
+
+    pub fn take_accesses(&mut self) -> [Access; 2] {
+        std::mem::take(&mut self.first).map(Option::unwrap_or_default)
+    }
+}
