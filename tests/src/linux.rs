@@ -1,0 +1,145 @@
+//! Unmodified Linux on the virtual PMU: the judge of the model, and the peer of our kernel.
+//!
+//! Debian's newest kernel boots from an initial RAM disk that holds `busybox`, a shell script and the files
+//! given. The script's output is kept in memory until it ends, so the serial port disturbs no measurement.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::Cursor;
+use std::path::{Path, PathBuf};
+
+use vpmu::{Options, Profile};
+
+use crate::{Output, Run, busybox, linux_kernel, perf_root, plugin, qemu, scratch};
+
+/// Linux's best case: no mitigations, no watchdog, and the TSC as its clock.
+const KERNEL_ARGUMENTS: &str = "console=ttyS1 quiet panic=-1 nmi_watchdog=0 nosoftlockup mitigations=off \
+    tsc=reliable cryptomgr.notests nokaslr norandmaps init_on_alloc=0 randomize_kstack_offset=off \
+    hardened_usercopy=off audit=0 no_timer_check";
+
+const INIT: &str = r#"#!/bin/busybox sh
+/bin/busybox --install -s /bin
+mkdir /proc /sys /tmp
+mount -t proc proc /proc
+mount -t sysfs sysfs /sys
+mount -t devtmpfs dev /dev
+mount -t tracefs tracefs /sys/kernel/tracing
+echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent
+echo -1 > /proc/sys/kernel/perf_event_paranoid
+cd /tmp
+PATH=/bin sh -e /script > /out 2> /err < /dev/null
+echo "script ended with status $?" >> /err
+dmesg -r > /log
+for port in 0 1 2; do stty -F /dev/ttyS$port raw; done
+cat /out > /dev/ttyS0
+cat /err > /dev/ttyS1
+cat /log > /dev/ttyS2
+reboot -f
+"#;
+
+/// A Linux machine that is yet to be booted.
+#[must_use]
+pub struct Linux {
+    profile: Profile,
+    options: Vec<String>,
+    cpus: usize,
+    parallel: bool,
+    arguments: String,
+    files: BTreeMap<PathBuf, PathBuf>,
+}
+
+/// What a boot left.
+pub struct Booted {
+    /// The script's two streams.
+    pub output: Output,
+    /// The kernel's messages, each after its level, as in `<4>`.
+    pub log: String,
+}
+
+impl Linux {
+    /// One CPU under `-icount`.
+    pub fn new(profile: Profile) -> Linux {
+        let files = BTreeMap::from([("bin/busybox".into(), busybox())]);
+        Linux { profile, options: Vec::new(), cpus: 1, parallel: false, arguments: KERNEL_ARGUMENTS.into(), files }
+    }
+
+    /// Sets the number of CPUs.
+    pub fn cpus(self, cpus: usize) -> Linux {
+        Linux { cpus, ..self }
+    }
+
+    /// Gives each CPU a host thread, and drops `-icount`.
+    pub fn parallel(self) -> Linux {
+        Linux { parallel: true, ..self }
+    }
+
+    /// Adds an option of the virtual PMU.
+    pub fn pmu_option(mut self, option: &str) -> Linux {
+        self.options.push(option.into());
+        self
+    }
+
+    /// Adds to the kernel's command line.
+    pub fn kernel_argument(self, argument: &str) -> Linux {
+        Linux { arguments: format!("{} {argument}", self.arguments), ..self }
+    }
+
+    /// Puts a static program on `PATH`, under its own name.
+    pub fn program(mut self, program: &Path) -> Linux {
+        self.files.insert(Path::new("bin").join(program.file_name().unwrap()), program.into());
+        self
+    }
+
+    /// Puts Debian's `perf` on `PATH`, with its libraries.
+    pub fn with_perf(mut self) -> Linux {
+        let root = perf_root();
+        let libraries = root.path("usr/lib/x86_64-linux-gnu");
+        let loader = libraries.join("ld-linux-x86-64.so.2");
+        let perf = root.path("usr/bin/perf");
+        let list = Run::new(&loader).arg("--library-path").arg(&libraries).arg("--list").arg(&perf).ok().text();
+        for name in list.lines().filter_map(|line| Some(line.split_once(" => ")?.0.trim())) {
+            if !name.starts_with('/') {
+                self.files.insert(Path::new("usr/lib").join(name), libraries.join(name));
+            }
+        }
+        self.files.insert("lib64/ld-linux-x86-64.so.2".into(), loader);
+        self.program(&perf)
+    }
+
+    /// Boots, runs `script` under `sh -e`, and panics if that fails or the model reports a violation.
+    #[track_caller]
+    pub fn run(&self, script: &str) -> Booted {
+        let folder = scratch();
+        let [disk, log] = ["disk", "log"].map(|name| folder.path().join(name));
+        fs::write(&disk, self.disk(script)).unwrap();
+        let step = if Options::parse(&self.options).unwrap().step { ",one-insn-per-tb=on" } else { "" };
+        let clock = if self.parallel { "" } else { "-icount shift=0,sleep=off -rtc clock=vm,base=2026-01-01" };
+        let options: String = self.options.iter().map(|option| format!(",{option}")).collect();
+        let output = Run::from(qemu().command())
+            .words("-nodefaults -display none -no-reboot -machine q35,sata=off -m 512 -seed 1")
+            .words(&format!("-accel tcg{step} -smp {} {clock}", self.cpus))
+            .args(["-cpu", &self.profile.qemu_cpu()])
+            .args(["-plugin", &format!("file={},profile={}{options}", plugin().display(), self.profile)])
+            .words("-serial file:/dev/stdout -serial file:/dev/stderr")
+            .args(["-serial", &format!("file:{}", log.display())])
+            .arg("-kernel")
+            .arg(linux_kernel())
+            .arg("-initrd")
+            .arg(&disk)
+            .args(["-append", &self.arguments])
+            .deadline(1800)
+            .ok();
+        assert!(output.stderr.contains("script ended with status 0\n"), "{output}");
+        assert!(!output.stderr.contains("vpmu: violation:"), "{output}");
+        Booted { output, log: fs::read_to_string(log).unwrap() }
+    }
+
+    fn disk(&self, script: &str) -> Vec<u8> {
+        let entry = |name: &str, mode, bytes| (cpio::NewcBuilder::new(name).mode(mode), Cursor::new(bytes));
+        let folders = ["bin", "lib64", "usr", "usr/lib"].map(|name| entry(name, 0o040_755, Vec::new()));
+        let texts = [("init", INIT), ("script", script)].map(|(name, text)| (name, text.as_bytes().to_vec()));
+        let copies = self.files.iter().map(|(name, source)| (name.to_str().unwrap(), fs::read(source).unwrap()));
+        let files = texts.into_iter().chain(copies).map(|(name, bytes)| entry(name, 0o100_755, bytes));
+        cpio::write_cpio(folders.into_iter().chain(files), Vec::new()).unwrap()
+    }
+}
