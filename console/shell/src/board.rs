@@ -46,9 +46,10 @@ pub enum Node {
 
 /// A stream of bytes to and from the outside.
 pub trait Port: Send + Sync {
-    /// Takes bytes that have arrived, and says how many.
+    /// Takes bytes that have arrived, and says how many. A bulk device is given several pages.
     fn read(&self, buffer: &mut [u8]) -> usize;
-    /// Accepts what it has room for, and says how much. A bulk device accepts everything.
+    /// Accepts what it has room for, and says how much. A bulk device accepts everything, and is
+    /// given only heap memory, so it need not copy.
     fn write(&self, bytes: &[u8]) -> usize;
     /// Whether all that it accepted has left the machine, or never will.
     fn is_idle(&self) -> bool {
