@@ -43,11 +43,11 @@ impl Disk for Stick {
 }
 
 /// Does what a booted kernel would: saves each record as a run of one byte.
-fn boot(stick: &Path, records: &[(Kind, &str, u8, u64)]) {
+fn boot(stick: &Path, records: &[(Kind, &str, u8, usize)]) {
     let stick = Stick(File::options().read(true).write(true).open(stick).unwrap());
     let mut area = Area::open(stick, Some(IDENTITY), drop).unwrap();
     for &(kind, name, byte, size) in records {
-        assert_eq!(area.save(kind, name, size, &mut |_, buffer| buffer.fill(byte)).is_ok(), size < 1 << 20);
+        assert_eq!(area.save(kind, name, &[&vec![byte; size]]).is_ok(), size < 1 << 20);
     }
 }
 

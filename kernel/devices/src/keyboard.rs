@@ -5,9 +5,6 @@
 use pc_keyboard::layouts::Us104Key;
 use pc_keyboard::{DecodedKey, HandleControl, KeyCode, PS2Keyboard, ScancodeSet1};
 
-pub(crate) const ENTER: &[u8] = b"\r";
-pub(crate) const UP: &[u8] = b"\x1b[A";
-pub(crate) const DOWN: &[u8] = b"\x1b[B";
 pub(crate) const PAGE_UP: &[u8] = b"\x1b[5~";
 pub(crate) const PAGE_DOWN: &[u8] = b"\x1b[6~";
 
@@ -87,7 +84,7 @@ impl<P: Ports> Keyboard<P> {
             }
             let event = self.decoder.add_byte(code).ok().flatten();
             match event.and_then(|event| self.decoder.process_keyevent(event)) {
-                Some(DecodedKey::Unicode('\n')) => pressed(ENTER),
+                Some(DecodedKey::Unicode('\n')) => pressed(b"\r"),
                 Some(DecodedKey::Unicode('\x08')) => pressed(b"\x7f"),
                 Some(DecodedKey::Unicode('\x7f')) => pressed(b"\x1b[3~"),
                 Some(DecodedKey::Unicode(character)) => {
@@ -110,8 +107,8 @@ impl<P: Ports> Keyboard<P> {
 
 fn escape_sequence(key: KeyCode) -> Option<&'static [u8]> {
     Some(match key {
-        KeyCode::ArrowUp => UP,
-        KeyCode::ArrowDown => DOWN,
+        KeyCode::ArrowUp => b"\x1b[A",
+        KeyCode::ArrowDown => b"\x1b[B",
         KeyCode::ArrowRight => b"\x1b[C",
         KeyCode::ArrowLeft => b"\x1b[D",
         KeyCode::Home => b"\x1b[H",

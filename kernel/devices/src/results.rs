@@ -187,42 +187,41 @@ impl<D: Disk> Area<D> {
         self.boot
     }
 
+    /// Goes on with the number of an earlier opening in the same boot.
+    pub fn resume_boot(&mut self, boot: u32) {
+        self.boot = boot;
+    }
+
     /// The bytes left for a record of this kind.
     pub fn free(&self, kind: Kind) -> u64 {
         self.pages.saturating_sub(self.end + kind.reserve()) * PAGE as u64
     }
 
-    /// Appends a record of `size` bytes, which `fill(offset, buffer)` supplies in order. Once this
-    /// returns, the record survives a power cut. One that does not fit leaves a [`Kind::NoRoom`].
-    pub fn save(
-        &mut self,
-        kind: Kind,
-        name: &str,
-        size: u64,
-        fill: &mut dyn FnMut(u64, &mut [u8]),
-    ) -> Result<(), Error<D::Error>> {
+    /// Appends a record whose contents are `pieces`, end to end. Once this returns, the record survives a
+    /// power cut. One that does not fit leaves a [`Kind::NoRoom`].
+    pub fn save(&mut self, kind: Kind, name: &str, pieces: &[&[u8]]) -> Result<(), Error<D::Error>> {
+        let size = pieces.iter().map(|piece| piece.len() as u64).sum();
         // The end of a path says more than its start.
         let name = name[name.ceil_char_boundary(name.len().saturating_sub(LONGEST_NAME))..].into();
-        let mut record = Record { kind, boot: self.boot, name, size, page: self.end, contents_checksum: 0 };
+        let mut hasher = XxHash64::default();
+        pieces.iter().for_each(|piece| hasher.write(piece));
+        let record =
+            Record { kind, boot: self.boot, name, size, page: self.end, contents_checksum: hasher.finish() };
         let free = self.free(kind);
         if record.pages() > free / PAGE as u64 {
             if self.free(Kind::NoRoom) > 0 {
-                self.save(Kind::NoRoom, &record.name, 0, fill)?;
+                self.save(Kind::NoRoom, &record.name, &[])?;
             }
             return Err(Error::Full { size, free });
         }
 
-        let mut hasher = XxHash64::default();
-        let mut done = 0;
-        let mut take = |buffer: &mut [u8]| {
-            let length = (size - done).min(buffer.len() as u64) as usize;
-            let (contents, padding) = buffer.split_at_mut(length);
-            if length > 0 {
-                fill(done, contents);
+        let (mut piece, mut rest) = (&[][..], pieces.iter());
+        let mut take = |mut buffer: &mut [u8]| {
+            while piece.len() < buffer.len() {
+                buffer.split_off_mut(..piece.len()).unwrap_or_default().copy_from_slice(piece);
+                piece = rest.next().copied().unwrap_or(&[0; BLOCK]);
             }
-            padding.fill(0);
-            hasher.write(contents);
-            done += length as u64;
+            buffer.copy_from_slice(piece.split_off(..buffer.len()).unwrap_or_default());
         };
         let mut first = vec![0; PAGE];
         take(&mut first[record.contents_offset()..]);
@@ -234,7 +233,6 @@ impl<D: Disk> Area<D> {
         }
         self.disk.write(self.block_of(record.page) + 1, &first[BLOCK..])?;
         self.disk.flush()?;
-        record.contents_checksum = hasher.finish();
         let header = self.header(&record);
         first[..header.len()].copy_from_slice(&header);
         self.disk.write(self.block_of(record.page), &first[..BLOCK])?;

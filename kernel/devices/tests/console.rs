@@ -40,33 +40,31 @@ fn drawing_follows_the_stride() {
     }
 }
 
+const PAGE_UP: &[u8] = b"\x1b[5~";
+const PAGE_DOWN: &[u8] = b"\x1b[6~";
+
 #[test]
-fn only_a_typed_command_is_paged() {
+fn scrolling_back_holds_the_view_until_another_key() {
     with_screen(|screen| {
         numbers(screen, 9);
-        assert_eq!(shown(screen), "7|8|9|");
-        screen.write(b"> list");
-        assert!(!screen.take_key(b"\r"));
-        screen.write(b"\n");
-        numbers(screen, 9);
-        assert_eq!(shown(screen), "> list|1|2|-- more --   Space:");
-        let keys: [(&[u8], _); 4] =
-            [(b" ", "3|4|5|--"), (b"\r", "4|5|6|--"), (b"\x1b[5~", "1|2|3|--"), (b"q", "7|8|9|")];
-        for (key, view) in keys {
+        for (key, view) in
+            [(PAGE_UP, "4|5|6|--"), (PAGE_UP, "1|2|3|--"), (PAGE_UP, "1|2"), (PAGE_DOWN, "4|5|6|--")]
+        {
             assert!(screen.take_key(key) && shown(screen).starts_with(view), "{}", shown(screen));
         }
-        assert!(!screen.take_key(b"q") && !screen.take_key(b" "));
+        screen.write(b"10\n");
+        assert!(shown(screen).starts_with("4|5|6|--"));
+        assert!(!screen.take_key(b"x") && shown(screen) == "8|9|10|");
     });
 }
 
 #[test]
-fn a_held_view_gives_way_to_ctrl_c_and_to_a_crash() {
+fn a_held_view_gives_way_to_a_full_history_and_to_a_crash() {
     with_screen(|screen| {
-        screen.take_key(b"\r");
+        numbers(screen, 5);
+        screen.take_key(PAGE_UP);
         numbers(screen, 40);
         assert!(shown(screen).starts_with("30|31|32|--"), "the oldest lines that are left");
-        assert!(!screen.take_key(b"\x03") && shown(screen) == "38|39|40|");
-        screen.take_key(b"\x1b[5~");
         screen.write(b"\x1b]an escape sequence without an end");
         screen.follow();
         screen.write(b"panic");
@@ -85,7 +83,7 @@ fn no_byte_stream_upsets_the_screen() {
         for _ in 0..3000 {
             random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             screen.write(pieces[(random >> 33) as usize % pieces.len()].as_bytes());
-            screen.take_key([&b"\r"[..], b"\x1b[5~", b" ", b"x"][(random >> 60) as usize % 4]);
+            screen.take_key([PAGE_UP, PAGE_UP, PAGE_DOWN, b"x"][(random >> 60) as usize % 4]);
         }
         screen.follow();
         screen.write(b"\x1b[2J\x1b[Hstill here");

@@ -78,8 +78,8 @@ fn boot(stick: &mut Stick, kind: Kind, sizes: &[usize]) -> (usize, Option<Error<
     let mut area = Area::open(stick, Some(OURS), drop).unwrap();
     for (saved, &size) in sizes.iter().enumerate() {
         let bytes = contents(size);
-        let fill = &mut |at, buffer: &mut [u8]| buffer.copy_from_slice(&bytes[at as usize..][..buffer.len()]);
-        if let Err(error) = area.save(kind, &size.to_string(), size as u64, fill) {
+        let pieces: Vec<_> = bytes.chunks(3333).collect();
+        if let Err(error) = area.save(kind, &size.to_string(), &pieces) {
             return (saved, Some(error));
         }
     }

@@ -4,7 +4,7 @@
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
-use bareperf_devices::usb::{Controller, Error, Host, Stick};
+use bareperf_devices::usb::{Host, find_results};
 
 const USBCMD: usize = 0x20;
 const USBSTS: usize = 0x24;
@@ -70,29 +70,37 @@ impl Host for &Fake {
     }
 }
 
+/// Searches the fake, and gives what was said of it.
+fn search(fake: &Fake) -> String {
+    let mut notes = String::new();
+    assert!(find_results([fake], [1; 16], &mut |note| notes += &note.to_string()).is_none());
+    notes
+}
+
 #[test]
 fn the_firmware_is_asked_and_its_smis_end_whether_or_not_it_lets_go() {
-    for (stuck, waited) in [((0, 0), 0), ((LEGACY, 1 << 16), 1)] {
+    // An empty port is watched for four seconds.
+    for (stuck, seconds) in [((0, 0), 4), ((LEGACY, 1 << 16), 5)] {
         let fake = Fake::new(stuck);
-        let _controller = Controller::start(&fake).unwrap();
+        assert_eq!(search(&fake), "");
         assert_eq!((&fake).read(LEGACY + 4), 0xE000_0000);
-        assert_eq!(fake.clock.get().as_secs(), waited);
+        assert_eq!(fake.clock.get().as_secs(), seconds);
+        assert_eq!((&fake).read(USBSTS), 1, "left halted");
     }
 }
 
 #[test]
 fn every_wait_ends_and_says_what_it_waited_for() {
-    for (stuck, error) in [
-        ((0, u32::MAX), Error::Dead),
-        ((USBSTS, 1 << 11), Error::Timeout("the USB controller")),
-        ((USBCMD, 1 << 1), Error::Timeout("the USB controller to reset")),
-        ((USBSTS, 1), Error::Timeout("the USB controller to start")),
-        ((PORTSC, 1), Error::Timeout("the port to reset")),
-        ((PORTSC, 3 << 10 | 3), Error::Timeout("a USB command")),
+    for (stuck, ending) in [
+        ((0, u32::MAX), "1: the USB controller does not respond"),
+        ((USBSTS, 1 << 11), "1: timed out waiting for the USB controller"),
+        ((USBCMD, 1 << 1), "the USB controller to reset"),
+        ((USBSTS, 1), "the USB controller to start"),
+        ((PORTSC, 1), "port 1: timed out waiting for the port to reset"),
+        ((PORTSC, 3 << 10 | 3), "port 1: timed out waiting for a USB command"),
     ] {
         let fake = Fake::new(stuck);
-        let outcome = Controller::start(&fake).and_then(|mut xhci| Stick::attach(&mut xhci, 1).map(drop));
-        assert_eq!(outcome, Err(error));
-        assert!(fake.clock.get() < Duration::from_secs(6));
+        let notes = search(&fake);
+        assert!(notes.ends_with(ending) && fake.clock.get() < Duration::from_secs(6), "{notes}");
     }
 }

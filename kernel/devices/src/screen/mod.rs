@@ -1,10 +1,7 @@
-//! A text console on a framebuffer, with paging and scrollback.
+//! A text console on a framebuffer, with scrollback.
 //!
 //! It never allocates or waits, so it works from the first boot stage and in a crash report.
-//!
-//! Paging holds the *view*, not the writer. Output always goes into the history at full speed; after
-//! Enter at the keyboard, the view stops scrolling when that command's line reaches the top. So a
-//! script, or a command from the serial line, is never held up, and nor is a measurement.
+//! Scrolling back holds only the view: output goes on into the history at full speed.
 
 mod pixels;
 mod text;
@@ -21,7 +18,7 @@ pub type Line = [u8; 200];
 const MOST_ROWS: usize = 100;
 /// Marks a cell that is drawn black on white.
 const INVERSE: u8 = 0x80;
-const MORE: &[u8] = b"-- more --   Space: next page   Enter: next line   PgUp: back   q: skip to the end";
+const SCROLLED_BACK: &[u8] = b"-- PgUp, PgDn: scroll   any other key: back to the end --";
 
 /// The console on the screen.
 pub struct Screen<'a> {
@@ -30,7 +27,7 @@ pub struct Screen<'a> {
     shown: &'a mut [Line],
     text: Text<'a>,
     parser: Parser,
-    /// The view's top does not move past this line.
+    /// The line at the top of the view, while it is scrolled back.
     hold: Option<usize>,
 }
 
@@ -61,23 +58,22 @@ impl<'a> Screen<'a> {
         self.paint();
     }
 
-    /// Offers the pager a key. Returns whether it was used up; if not, it is the console's.
+    /// Its columns and rows.
+    pub fn size(&self) -> (usize, usize) {
+        (self.text.columns, self.text.rows)
+    }
+
+    /// Scrolls for Page Up and Page Down, and returns true. Any other key jumps to the end of the output.
     pub fn take_key(&mut self, key: &[u8]) -> bool {
         let (top, page) = (self.view_top(), self.text.rows - 1);
-        let held = top < self.text.top;
-        let used;
-        (self.hold, used) = match key {
-            keyboard::PAGE_UP if top > self.text.oldest() => (Some(top.saturating_sub(page)), true),
-            keyboard::PAGE_DOWN | b" " if held => (Some(top + page), true),
-            keyboard::DOWN | keyboard::ENTER if held => (Some(top + 1), true),
-            keyboard::UP if held => (Some(top.saturating_sub(1)), true),
-            b"q" | b"Q" if held => (None, true),
-            keyboard::PAGE_UP | keyboard::PAGE_DOWN => (self.hold, true),
-            keyboard::ENTER => (Some(self.text.line), false),
-            _ => (None, false),
+        let hold = match key {
+            keyboard::PAGE_UP => Some(top.saturating_sub(page).max(self.text.oldest())),
+            keyboard::PAGE_DOWN => Some(top + page),
+            _ => None,
         };
+        self.hold = hold.filter(|&hold| hold < self.text.top);
         self.paint();
-        used
+        hold.is_some()
     }
 
     /// The rows on the screen, for tests.
@@ -96,7 +92,10 @@ impl<'a> Screen<'a> {
             let mut wanted = *self.text.get(top + row);
             if top < self.text.top && row == self.text.rows - 1 {
                 wanted.fill(0);
-                wanted.iter_mut().zip(MORE).for_each(|(cell, character)| *cell = character | INVERSE);
+                wanted
+                    .iter_mut()
+                    .zip(SCROLLED_BACK)
+                    .for_each(|(cell, character)| *cell = character | INVERSE);
             } else if top + row == self.text.line {
                 wanted[self.text.column.min(columns - 1)] |= INVERSE;
             }

@@ -6,13 +6,15 @@
 
 mod device;
 mod ring;
+mod search;
 mod storage;
 mod xhci;
 
 use core::time::Duration;
 
+pub use search::find_results;
 pub use storage::Stick;
-pub use xhci::Controller;
+use xhci::Controller;
 
 /// One controller's registers, and what its driver needs from the kernel.
 pub trait Host {

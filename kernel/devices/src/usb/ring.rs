@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use alloc::alloc::{Layout, alloc_zeroed, dealloc};
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 use core::ptr::NonNull;
 use core::sync::atomic::{Ordering, fence};
 
@@ -16,7 +16,7 @@ const TRBS: usize = PAGE / size_of::<Trb>();
 /// ever made. Clones share it, and the last one frees it.
 #[derive(Clone)]
 pub(super) struct Dma {
-    block: Rc<Block>,
+    block: Arc<Block>,
     pub(super) physical: u64,
 }
 
@@ -25,13 +25,18 @@ struct Block {
     layout: Layout,
 }
 
+// SAFETY: it owns its memory, which is reached only through raw pointers by whoever holds the controller.
+unsafe impl Send for Block {}
+// SAFETY: as above.
+unsafe impl Sync for Block {}
+
 impl Dma {
     /// Allocates memory that ends at or below the physical address `limit`.
     pub(super) fn new(host: &dyn Host, bytes: usize, limit: u64) -> Result<Self, Error> {
         let layout = Layout::from_size_align(bytes.max(PAGE), PAGE).map_err(|_| Error::NoMemory)?;
         // SAFETY: the size is not zero.
         let start = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or(Error::NoMemory)?;
-        let dma = Self { block: Rc::new(Block { start, layout }), physical: host.physical(start.as_ptr()) };
+        let dma = Self { block: Arc::new(Block { start, layout }), physical: host.physical(start.as_ptr()) };
         if dma.physical + layout.size() as u64 - 1 > limit { Err(Error::NoMemory) } else { Ok(dma) }
     }
 

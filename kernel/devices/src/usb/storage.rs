@@ -1,6 +1,9 @@
 //! A USB stick as a [`Disk`]: SCSI commands over the bulk-only transport, on logical unit 0.
 
+use alloc::sync::Arc;
 use core::time::Duration;
+
+use spin::Mutex;
 
 use super::device::{Device, LONGEST_TRANSFER, STALL};
 use super::{Controller, Error, Host};
@@ -27,19 +30,19 @@ enum Data<'a> {
     Out(&'a [u8]),
 }
 
-/// A stick that is ready for use. Dropping it frees the controller for another port.
-pub struct Stick<'a, H: Host> {
-    xhci: &'a mut Controller<H>,
+/// A stick that is ready for use. Its controller halts once nothing else uses it.
+pub struct Stick<H: Host> {
+    xhci: Arc<Mutex<Controller<H>>>,
     device: Device,
     blocks: u64,
     tag: u32,
 }
 
-impl<'a, H: Host> Stick<'a, H> {
+impl<H: Host> Stick<H> {
     /// Brings up the device on a port. This writes nothing to it.
-    pub fn attach(xhci: &'a mut Controller<H>, port: u8) -> Result<Self, Error> {
-        let device = Device::attach(xhci, port)?;
-        let mut stick = Self { xhci, device, blocks: 0, tag: 0 };
+    pub(super) fn attach(xhci: &Arc<Mutex<Controller<H>>>, port: u8) -> Result<Self, Error> {
+        let device = Device::attach(&mut xhci.lock(), port)?;
+        let mut stick = Self { xhci: xhci.clone(), device, blocks: 0, tag: 0 };
         // Every other system starts with this, so some sticks depend on it.
         stick.command(&INQUIRY, Data::In(&mut [0; 36]))?;
         for tries_left in (0..50).rev() {
@@ -47,7 +50,7 @@ impl<'a, H: Host> Stick<'a, H> {
                 Err(Error::Refused { key: NOT_READY | UNIT_ATTENTION, code })
                     if code != NO_MEDIUM && tries_left > 0 =>
                 {
-                    stick.xhci.host.sleep(Duration::from_millis(100));
+                    xhci.lock().host.sleep(Duration::from_millis(100));
                 }
                 outcome => {
                     outcome?;
@@ -95,23 +98,24 @@ impl<'a, H: Host> Stick<'a, H> {
             Data::In(bytes) => (bytes.len(), 0x80),
             Data::Out(bytes) => (bytes.len(), 0),
         };
+        let xhci = &mut *self.xhci.lock();
         self.tag = self.tag.wrapping_add(1);
         let (tag, flags) = (self.tag.to_le_bytes(), [direction, 0, command.len() as u8]);
         let mut wrapper = [&b"USBC"[..], &tag, &(length as u32).to_le_bytes(), &flags, command].concat();
         wrapper.resize(31, 0);
-        self.device.send(self.xhci, &wrapper)?;
+        self.device.send(xhci, &wrapper)?;
 
         let moved = match data {
             Data::None => Ok(0),
-            Data::In(bytes) => self.device.receive(self.xhci, bytes),
-            Data::Out(bytes) => self.device.send(self.xhci, bytes),
+            Data::In(bytes) => self.device.receive(xhci, bytes),
+            Data::Out(bytes) => self.device.send(xhci, bytes),
         };
         // A stall is how a stick ends the data early, and it may stall once more before its status.
         let moved = if moved == Err(Error::Completion(STALL)) { 0 } else { moved? };
         let mut status = [0; 13];
-        let mut received = self.device.receive(self.xhci, &mut status);
+        let mut received = self.device.receive(xhci, &mut status);
         if matches!(received, Ok(0) | Err(Error::Completion(STALL))) {
-            received = self.device.receive(self.xhci, &mut status);
+            received = self.device.receive(xhci, &mut status);
         }
         let short = moved != length && matches!(command[0], READ | WRITE);
         match status[12] {
@@ -125,7 +129,7 @@ impl<'a, H: Host> Stick<'a, H> {
     }
 }
 
-impl<H: Host> Disk for Stick<'_, H> {
+impl<H: Host> Disk for Stick<H> {
     type Error = Error;
 
     fn read(&mut self, first: u64, buffer: &mut [u8]) -> Result<(), Error> {
@@ -154,8 +158,8 @@ impl<H: Host> Disk for Stick<'_, H> {
     }
 }
 
-impl<H: Host> Drop for Stick<'_, H> {
+impl<H: Host> Drop for Stick<H> {
     fn drop(&mut self) {
-        self.device.detach(self.xhci);
+        self.device.detach(&mut self.xhci.lock());
     }
 }

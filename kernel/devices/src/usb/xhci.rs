@@ -47,7 +47,7 @@ pub(super) const SUCCESS: u8 = 1;
 const SECOND: Duration = Duration::from_secs(1);
 
 /// A running controller. Dropping it halts it.
-pub struct Controller<H: Host> {
+pub(super) struct Controller<H: Host> {
     pub(super) host: H,
     operational: usize,
     contexts: Dma,
@@ -59,7 +59,7 @@ pub struct Controller<H: Host> {
 
 impl<H: Host> Controller<H> {
     /// Takes the controller from the firmware, resets it and powers its ports (4.2).
-    pub fn start(host: H) -> Result<Self, Error> {
+    pub(super) fn start(host: H) -> Result<Self, Error> {
         if host.read(0) == u32::MAX {
             return Err(Error::Dead);
         }
@@ -93,12 +93,12 @@ impl<H: Host> Controller<H> {
     }
 
     /// The numbers of its root ports.
-    pub fn ports(&self) -> impl Iterator<Item = u8> + use<H> {
+    pub(super) fn ports(&self) -> impl Iterator<Item = u8> + use<H> {
         1..=(self.host.read(HCSPARAMS1) >> 24) as u8
     }
 
     /// Whether something is plugged in there. After [`Self::start`], a device can take a second to show.
-    pub fn is_connected(&self, port: u8) -> bool {
+    pub(super) fn is_connected(&self, port: u8) -> bool {
         let status = self.host.read(self.portsc(port));
         status != u32::MAX && (status & (CONNECTED | COLD_ATTACH) != 0 || link_has_failed(status))
     }
