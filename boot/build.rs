@@ -28,8 +28,6 @@ fn main() -> Result<()> {
         println!("cargo::rerun-if-env-changed=CLIPPY_ARGS");
         return Ok(fs::write(out.join("payload.rs"), "None")?);
     }
-    SOURCES.split_whitespace().for_each(|path| println!("cargo::rerun-if-changed={path}"));
-    PROFILE_KEYS.split(' ').for_each(|key| println!("cargo::rerun-if-env-changed=CARGO_PROFILE_GUEST_{key}"));
 
     // Beside the host command, because OUT_DIR moves whenever a dependency changes.
     let target = out.ancestors().nth(3).ok_or("OUT_DIR is not in a target folder")?.join("guest");
@@ -56,6 +54,10 @@ fn main() -> Result<()> {
         write!(code, "({name:?}, {}),", embedder.file(&bare.join(&name))?)?;
     }
     write!(code, "], identity: {:#x} }})", embedder.hasher.finish())?;
+
+    // Said last, since cargo repeats all of a failed script's output.
+    SOURCES.split_whitespace().for_each(|path| println!("cargo::rerun-if-changed={path}"));
+    PROFILE_KEYS.split(' ').for_each(|key| println!("cargo::rerun-if-env-changed=CARGO_PROFILE_GUEST_{key}"));
     Ok(fs::write(out.join("payload.rs"), code)?)
 }
 

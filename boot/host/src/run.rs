@@ -16,6 +16,7 @@ pub fn run(cli: &Cli, command: &[String], payload: &Payload) -> Result<u8, Error
         return Err(Error::Usage("a machine reads --event-data as it boots, so give it to `image`"));
     }
     let mut staged = stage::stage(&cli.inputs, command, &cli.get, payload)?;
+    staged.orders.check_outputs()?;
     let status = match (&cli.line.serial, &cli.line.serial_command) {
         (Some(device), _) => serve(Connection::serial(device)?, &staged.orders, cli.timeout)?,
         (_, Some(command)) => serve(Connection::command(command)?, &staged.orders, cli.timeout)?,

@@ -27,7 +27,8 @@ pub fn arguments(
 ) -> Vec<OsString> {
     let mut line: Vec<OsString> = ["-nodefaults", "-no-user-config", "-no-reboot"].map(Into::into).into();
     let mut add = |option: &str, value: OsString| line.extend([option.into(), value]);
-    add("-machine", "q35".into());
+    // The BIOS would spend a second on the empty disk ports.
+    add("-machine", "q35,sata=off".into());
     add("-display", "none".into());
     add("-m", format!("{}M", machine.memory >> 20).into());
 

@@ -50,15 +50,18 @@ pub fn stage(
     if !command.is_empty() {
         commands.push(Command::parse(command).map_err(Error::Command)?);
     }
-    if inputs.event_data.is_some() {
-        return Err(Error::EventData("this build cannot read it".into()));
-    }
 
     let unpacked = payload.unpack()?;
     let mut programs = Programs::new(Tree::new(), &orders.env);
     for &(name, bytes) in payload.workloads {
         let host_path = Some(unpacked.workload(name));
         programs.build_in(name, Source::Bytes { data: bytes.into(), executable: true, host_path });
+    }
+    if let Some(folder) = &inputs.event_data {
+        let data = events::intel::pack(folder).map_err(|error| Error::EventData(error.to_string()))?.into();
+        programs
+            .tree
+            .put(link::bundle::EVENT_DATA, Source::Bytes { data, executable: false, host_path: None });
     }
     for path in &inputs.add {
         programs.add(path)?;
@@ -76,8 +79,8 @@ pub fn stage(
 
     // Only profiles need the host's paths, whose lengths would otherwise shift the machine's clock.
     let counts_only = |command: &Command| matches!(command, Command::Stat(_) | Command::Run(_));
-    let omit_host_paths = !command.is_empty() && commands.iter().all(counts_only);
-    if !omit_host_paths {
+    orders.omit_host_paths = !command.is_empty() && commands.iter().all(counts_only);
+    if !orders.omit_host_paths {
         orders.settings.kernel_path = unpacked.kernel_with_symbols().to_str().map(String::from);
     }
     let Programs { tree, folders_left_out, .. } = programs;
