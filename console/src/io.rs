@@ -52,6 +52,10 @@ pub trait Io: Send + Sync {
     fn directory(&self) -> &str;
     /// The environment of its program, each as `NAME=value`.
     fn environment(&self) -> &[String];
+    /// Whether a person is at the other end of the streams.
+    fn is_terminal(&self) -> bool {
+        false
+    }
 }
 
 /// A result file under way. Dropped before it is finished, it leaves no trace.

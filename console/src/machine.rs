@@ -14,6 +14,8 @@ use crate::io::{Files, Io, IoError};
 
 /// The kernel, as seen by the thread that runs a command. Paths given to it are absolute.
 pub trait Machine: Files {
+    /// The perf core.
+    fn perf(&self) -> &'static dyn perf::Service;
     /// Nanoseconds since boot, on the clock that stamps samples.
     fn now_ns(&self) -> u64;
     /// The handle that ends this thread's [`park`](Self::park).
@@ -41,16 +43,16 @@ pub trait Machine: Files {
     /// The running totals of one CPU. May interrupt that CPU.
     fn activity(&mut self, cpu: usize) -> Activity;
 
-    /// The name of every self-test, in the order in which they run.
-    fn selftests(&self) -> Vec<&'static str>;
+    /// The name of every self-test, in order, and whether a plain `selftest` runs it.
+    fn selftests(&self) -> Vec<(&'static str, bool)>;
     /// Runs one self-test. It tells what happened at each step, one line a step, in `steps`.
     fn selftest(&mut self, name: &str, steps: &mut String) -> Verdict;
 }
 
 /// A program, with the threads and processes that it starts. Dropping it kills what is left of them.
 pub trait Process {
-    /// Its process id, which is also the id of its first thread.
-    fn pid(&self) -> u32;
+    /// Its first thread.
+    fn task(&self) -> perf::Task;
     /// The CPU on which it will start.
     fn cpu(&self) -> usize;
     /// Lets it exec.
@@ -83,8 +85,6 @@ pub struct Outcome {
     pub notes: Vec<String>,
     /// Nanoseconds from its release to its end.
     pub elapsed_ns: u64,
-    /// Nanoseconds in ring 3 and in the kernel, if they are kept.
-    pub user_and_system_ns: Option<(u64, u64)>,
     /// Interrupts, NMIs aside, that arrived while one of its threads was running.
     pub interrupts: u64,
 }
