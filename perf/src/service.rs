@@ -7,7 +7,14 @@
 use alloc::{boxed::Box, string::String, sync::Arc, vec::Vec};
 use core::{any::Any, ops::Deref, task::Waker};
 
-use crate::{Error, Fidelity, PmuInfo, Reading, Result, abi::Attr, ring::Ring, trace::Tracepoint};
+use crate::{
+    Error, Fidelity, PmuInfo, Reading, Result,
+    abi::Attr,
+    output::Buffer,
+    ring::Ring,
+    task::Name,
+    trace::{Text, Tracepoint},
+};
 
 pub use crate::abi::Mmap as MappedFile;
 
@@ -17,6 +24,7 @@ pub struct Task {
     pub(crate) context: Arc<dyn Any + Send + Sync>,
     pub(crate) pid: u32,
     pub(crate) tid: u32,
+    pub(crate) name: Arc<Name>,
 }
 
 impl Task {
@@ -28,6 +36,11 @@ impl Task {
     /// Its own number.
     pub fn tid(&self) -> u32 {
         self.tid
+    }
+
+    /// Its name. This takes no lock, so it can be called at any level.
+    pub fn name(&self) -> Text<16> {
+        self.name.get()
     }
 }
 
@@ -96,7 +109,7 @@ pub struct TaskReading {
 /// An event's ring and user page. It keeps the event open, and dropping the last one detaches the ring.
 #[derive(Clone)]
 pub struct Mapping {
-    pub(crate) ring: Arc<Ring>,
+    pub(crate) buffer: Arc<Buffer>,
     pub(crate) _attachment: Arc<dyn Send + Sync>,
 }
 
@@ -104,7 +117,7 @@ impl Deref for Mapping {
     type Target = Ring;
 
     fn deref(&self) -> &Ring {
-        &self.ring
+        &self.buffer.ring
     }
 }
 

@@ -37,6 +37,12 @@ impl Word {
     pub fn add_atomic(&self, amount: u64) -> u64 {
         self.0.fetch_add(amount, Relaxed).wrapping_add(amount)
     }
+
+    /// Changes `old` to `new` in one step, unless a nested level came first.
+    #[inline(always)]
+    pub fn swap_if(&self, old: u64, new: u64) -> bool {
+        self.0.compare_exchange(old, new, Relaxed, Relaxed).is_ok()
+    }
 }
 
 /// A truth value.

@@ -173,6 +173,10 @@ impl Ring {
         self.lost.load(Relaxed)
     }
 
+    pub(crate) fn has_data(&self) -> bool {
+        self.capacity != 0
+    }
+
     /// How many reservations are open.
     pub fn depth(&self) -> u64 {
         self.depth.load(Relaxed)

@@ -1,0 +1,72 @@
+//! Pointers that an NMI may follow at any moment.
+//!
+//! A link is changed by one store, so a reader on the same CPU sees the old target or the new. The core
+//! follows links only with interrupts masked, and only on the CPU that has the right to: the one that
+//! holds the event's context, or for an output link the one that writes to the ring. So once a change
+//! has been made on that CPU, or an interrupt has run there since, nobody has the old target.
+#![allow(unsafe_code)]
+
+use core::{
+    ptr,
+    sync::atomic::{
+        AtomicPtr,
+        Ordering::{Acquire, Release, SeqCst},
+        compiler_fence,
+    },
+};
+
+use crate::OnCpu;
+
+/// An optional reference that does not own its target.
+pub(crate) struct Link<T>(AtomicPtr<T>);
+
+impl<T> Default for Link<T> {
+    fn default() -> Self {
+        Self(AtomicPtr::default())
+    }
+}
+
+impl<T> Link<T> {
+    #[inline(always)]
+    pub fn get<'a>(&'a self, _: &'a OnCpu) -> Option<&'a T> {
+        // SAFETY: `set` has the target outlive every reader.
+        unsafe { self.0.load(Acquire).as_ref() }
+    }
+
+    /// # Safety
+    /// `target` must live until the link has been changed again and its readers are gone, as the
+    /// module describes.
+    #[inline(always)]
+    pub unsafe fn set(&self, target: Option<&T>) {
+        self.0.store(target.map_or(ptr::null_mut(), |target| ptr::from_ref(target).cast_mut()), Release);
+    }
+
+    #[inline(always)]
+    pub fn clear(&self) {
+        self.0.store(ptr::null_mut(), Release);
+    }
+}
+
+/// An optional reference to something that lives for ever.
+pub(crate) struct StaticLink<T>(AtomicPtr<T>);
+
+impl<T> Default for StaticLink<T> {
+    fn default() -> Self {
+        Self(AtomicPtr::default())
+    }
+}
+
+impl<T> StaticLink<T> {
+    #[inline(always)]
+    pub fn get(&self) -> Option<&'static T> {
+        // SAFETY: `set` stores nothing but null and `'static` references.
+        unsafe { self.0.load(Acquire).as_ref() }
+    }
+
+    /// Neither earlier nor later accesses by this CPU are moved across the store.
+    #[inline(always)]
+    pub fn set(&self, target: Option<&'static T>) {
+        self.0.store(target.map_or(ptr::null_mut(), |target| ptr::from_ref(target).cast_mut()), Release);
+        compiler_fence(SeqCst);
+    }
+}
