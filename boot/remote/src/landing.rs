@@ -29,6 +29,9 @@ fn directory(path: &Path) -> &Path {
 
 impl Spool {
     fn new(target: &Path, executable: bool) -> io::Result<Self> {
+        if target.is_symlink() && target.try_exists().is_ok_and(|exists| !exists) {
+            return Self::new(&directory(target).join(target.read_link()?), executable);
+        }
         let about = target.metadata().ok();
         if about.as_ref().is_some_and(|about| about.is_dir()) {
             return Err(ErrorKind::IsADirectory.into());

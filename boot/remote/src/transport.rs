@@ -24,6 +24,7 @@ pub(crate) struct Transport<'a> {
     text: VecDeque<u8>,
     /// When the machine was last heard, if it has been.
     pub heard: Option<Instant>,
+    polled: Instant,
     poll_after: Duration,
 }
 
@@ -31,7 +32,7 @@ impl<'a> Transport<'a> {
     pub fn new(connection: &'a Connection) -> Self {
         let line = connection.is_line.then(|| Line::open(RandomState::new().hash_one(0) as u32));
         let (scanner, text) = Default::default();
-        Self { connection, line, scanner, text, heard: None, poll_after: POLL.start }
+        Self { connection, line, scanner, text, heard: None, polled: Instant::now(), poll_after: POLL.start }
     }
 
     pub fn send(&mut self, message: ToMachine, data: &[u8]) {
@@ -55,17 +56,21 @@ impl<'a> Transport<'a> {
         line.is_hungry()
     }
 
-    /// Waits a short while for an event, and polls the machine if none comes.
+    /// Waits a short while for an event, and polls a machine that has been quiet.
     pub fn wait(&mut self, at_most: Duration) -> Option<Event> {
-        self.transmit();
-        let event = self.connection.events.recv_timeout(self.poll_after.min(at_most)).ok();
-        if let (None, Some(line)) = (&event, &mut self.line) {
-            line.poll();
-            if line.is_flushed() {
+        let quiet = self.heard.map_or(self.polled, |heard| heard.max(self.polled)).elapsed();
+        let mut left = self.poll_after.saturating_sub(quiet);
+        if left.is_zero() {
+            if let Some(line) = &mut self.line {
+                line.poll();
+            }
+            if self.line.as_ref().is_none_or(Line::is_flushed) {
                 self.poll_after = POLL.end.min(self.poll_after * 2);
             }
+            (self.polled, left) = (Instant::now(), self.poll_after);
         }
-        event
+        self.transmit();
+        self.connection.events.recv_timeout(left.min(at_most)).ok()
     }
 
     /// Takes bytes from the machine. [`read`](Self::read) may then have more for `decoder`.

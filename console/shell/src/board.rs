@@ -1,11 +1,20 @@
 //! What the shell needs from the kernel and its devices.
 //!
-//! No call here may sleep. A device that has something new wakes the shell's thread, whose waker
+//! Only [`Thread::rest`] may sleep. A device that has something new wakes the shell's thread, whose waker
 //! the kernel gave it.
 
 use alloc::{borrow::Cow, boxed::Box, string::String, sync::Arc, vec::Vec};
 use console::{IoError, Machine};
+use core::task::Waker;
 use link::bundle::Entry;
+
+/// The shell's own thread.
+pub trait Thread {
+    /// The handle that ends [`rest`](Self::rest).
+    fn waker(&self) -> Waker;
+    /// Lets other threads run, even if woken already, then sleeps until woken or for `at_most_ns`.
+    fn rest(&mut self, at_most_ns: Option<u64>);
+}
 
 /// What a job's thread runs.
 pub type Work = Box<dyn FnOnce(&mut dyn Machine) + Send>;

@@ -128,6 +128,12 @@ impl Editor {
         match char::from(key | 0x40) {
             'M' | 'J' => return Some(self.enter(echo)),
             'D' if end == 0 => return Some(Entered::End),
+            'H' | '\x7f' if cursor == end && self.scroll == 0 && (1..=self.room()).contains(&end) => {
+                self.cut(end - 1, end);
+                (self.drawn, self.column) = (end - 1, end - 1);
+                echo.push_str("\x08 \x08");
+                return None;
+            }
             'A' => self.cursor = 0,
             'E' => self.cursor = end,
             'B' => self.cursor = cursor.saturating_sub(1),
@@ -176,9 +182,13 @@ impl Editor {
         Entered::Line(self.line.drain(..).collect())
     }
 
+    /// The last column stays empty, because terminals differ on when they wrap.
+    fn room(&self) -> usize {
+        self.columns.saturating_sub(self.prompt.len() + 1).max(8)
+    }
+
     fn redraw(&mut self, echo: &mut String) {
-        // The last column stays empty, because terminals differ on when they wrap.
-        let room = self.columns.saturating_sub(self.prompt.len() + 1).max(8);
+        let room = self.room();
         if self.drawn > room {
             // Echo has wrapped, and there is no going back up.
             echo.push('\n');
@@ -204,4 +214,99 @@ impl Editor {
 
 fn visible(character: char) -> char {
     if character.is_control() { ' ' } else { character }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use alloc::{string::ToString, vec};
+    use proptest::prelude::*;
+
+    /// The lines that `keys` enter, and all that is echoed.
+    fn typed(keys: &[u8]) -> (Vec<Entered>, String) {
+        let (mut editor, mut echo, mut lines) = (Editor::new(20), String::new(), Vec::new());
+        editor.begin("> ", &mut echo);
+        for &key in keys {
+            if let Some(entered) = editor.feed(key, &mut echo) {
+                lines.push(entered);
+                editor.begin("> ", &mut echo);
+            }
+        }
+        (lines, echo)
+    }
+
+    #[track_caller]
+    fn assert_enters(keys: &str, lines: &[&str]) {
+        let lines: Vec<_> = lines.iter().map(|line| Entered::Line(line.to_string())).collect();
+        assert_eq!(typed(keys.as_bytes()).0, lines);
+    }
+
+    #[test]
+    fn keys_edit_as_in_readline() {
+        assert_enters("stt\x1b[Da\r", &["stat"]);
+        assert_enters("tat\x01s\x05 x\x7f\x08\r", &["stat"]);
+        assert_enters("xls\x1b[H\x1b[3~\x1b[4~ /\r", &["ls /"]);
+        assert_enters("run a b  \x17c\r", &["run a c"]);
+        assert_enters("abcdef\x02\x02\x0b\x1bOD\x15\r", &["d"]);
+        assert_enters("né\x7fü\r", &["nü"]);
+        assert_enters("a\x1b[15~\x1b[200~b\x1b[201~\r", &["ab"]);
+    }
+
+    #[test]
+    fn every_line_ending_enters_one_line() {
+        assert_enters("a\r\nb\nc\r\0d\r\r", &["a", "b", "c", "d", ""]);
+    }
+
+    #[test]
+    fn history_skips_blanks_and_repeats_and_keeps_the_draft() {
+        assert_enters("a\rb\rb\r \r\x1b[A\x1b[A\x1b[A\r", &["a", "b", "b", " ", "a"]);
+        assert_enters("a\rdra\x10\x0e\x0eft\r", &["a", "draft"]);
+    }
+
+    #[test]
+    fn a_line_past_the_limit_is_refused_whole() {
+        let keys = [&[b'x'; MAX_LINE + 1][..], b"\rls\r\x04"].concat();
+        assert_eq!(typed(&keys).0, [Entered::TooLong, Entered::Line("ls".into()), Entered::End]);
+    }
+
+    #[test]
+    fn plain_typing_is_plain_echo() {
+        assert_eq!(
+            typed(b"a line that is wider than the terminal\r").1,
+            "> a line that is wider than the terminal\n> "
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_bytes_are_survived_and_echo_no_escape(keys in prop::collection::vec(any::<u8>(), 0..400)) {
+            prop_assert!(!typed(&keys).1.contains('\x1b'));
+        }
+
+        #[test]
+        fn the_terminals_row_shows_the_line_round_the_cursor(
+            keys in prop::collection::vec(prop::sample::select(&b"abcdefgh  \x01\x02\x02\x04\x05\x06\x0b\x10\x17\x7f\x7f"[..]), 0..150)
+        ) {
+            let (mut editor, mut echo) = (Editor::new(20), String::new());
+            editor.history.push_back("an earlier and rather long line".chars().collect());
+            editor.begin("> ", &mut echo);
+            keys.into_iter().for_each(|key| _ = editor.feed(key, &mut echo));
+            let (mut row, mut column) = (vec![' '; 400], 0);
+            for character in echo.chars() {
+                match character {
+                    '\n' => (row, column) = (vec![' '; 400], 0),
+                    '\r' => column = 0,
+                    '\x08' => column -= 1,
+                    _ => (row[column], column) = (character, column + 1),
+                }
+            }
+            let shown: String = editor.line[editor.scroll..][..editor.drawn].iter().collect();
+            let expected = ["> ", &shown].concat();
+            let row: String = row.into_iter().collect();
+            prop_assert_eq!(row.trim_end(), expected.trim_end());
+            prop_assert_eq!(column, 2 + editor.cursor - editor.scroll);
+        }
+    }
 }

@@ -84,7 +84,7 @@ impl Hosted {
                     }
                 }
                 (ToMachine::Input, Stage::Running(session)) => session.input(data),
-                (ToMachine::Interrupt, Stage::Running(session)) => session.interrupt(),
+                (ToMachine::Interrupt, Stage::Running(session)) => session.interrupt_now(),
                 (ToMachine::OutputClosed, _) => channel.update(|state| state.stdout_closed = true),
                 _ => return Err(format!("the host sent {message:?} out of turn")),
             }

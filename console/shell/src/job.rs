@@ -91,6 +91,10 @@ impl Io for Job {
         self.interrupts.load(Ordering::Relaxed) + 2 * u32::from(state.closed)
     }
 
+    fn is_terminal(&self) -> bool {
+        self.input == Input::Typed
+    }
+
     fn create(&self, path: &str) -> Result<Box<dyn OutputFile>, IoError> {
         Ok(Box::new(ResultFile::create(self, path)?))
     }

@@ -21,11 +21,10 @@ mod serial;
 mod session;
 mod terminal;
 
-pub use board::{Devices, Kernel, Node, Port, Results, Screen, Work};
+pub use board::{Devices, Kernel, Node, Port, Results, Screen, Thread, Work};
 
 use alloc::{sync::Arc, vec};
 use channel::{Channel, Route};
-use console::Machine;
 use hosted::Hosted;
 use link::bundle::Bundle;
 use serial::Serial;
@@ -44,24 +43,46 @@ pub enum Power {
 /// Fills the file tree from `bundle`, follows its orders, and serves the console until someone
 /// asks for the power to be cut. Needs a stack of 256 KiB.
 pub fn run(
-    machine: &mut dyn Machine,
+    thread: &mut dyn Thread,
     kernel: Arc<dyn Kernel>,
     devices: Devices,
     bundle: Bundle<'static>,
 ) -> Power {
     let results = devices.results.map(|results| Arc::new(spin::Mutex::new(results)));
     let route = devices.bulk.clone().map_or(Route::Terminal(results.clone()), Route::Bulk);
-    let channel = Channel::new(kernel.clone(), machine.waker(), route);
+    let channel = Channel::new(kernel.clone(), thread.waker(), route);
     for (entry, contents) in bundle.entries() {
         files::install(&channel, entry, contents.into());
     }
     if let Some(port) = devices.bulk {
-        return serve_bulk(machine, &*port, Hosted::running(channel, bundle.manifest));
+        return serve_bulk(thread, &*port, Hosted::running(channel, bundle.manifest));
     }
     let columns = devices.screen.as_ref().filter(|_| devices.serial.is_none()).map(|screen| screen.size().0);
-    let mut session = Session::new(channel.clone(), bundle.manifest, columns);
-    let mut terminal = Terminal::new(channel, devices.screen, results);
-    let mut serial = devices.serial.map(|port| Serial::new(port, kernel, machine.waker()));
+    let session = Session::new(channel.clone(), bundle.manifest, columns);
+    let serial = devices.serial.map(|port| Serial::new(port, kernel, thread.waker()));
+    serve_terminal(thread, session, Terminal::new(channel, devices.screen, results), serial)
+}
+
+fn serve_bulk(thread: &mut dyn Thread, port: &dyn Port, mut hosted: Hosted) -> Power {
+    let mut buffer = vec![0; 16 << 10];
+    loop {
+        while let length @ 1.. = port.read(&mut buffer) {
+            hosted.decoder.feed(&buffer[..length]);
+        }
+        hosted.advance();
+        if let Some(end) = hosted.end {
+            return end.power.unwrap_or(Power::Off);
+        }
+        thread.rest(None);
+    }
+}
+
+fn serve_terminal(
+    thread: &mut dyn Thread,
+    mut session: Session,
+    mut terminal: Terminal,
+    mut serial: Option<Serial>,
+) -> Power {
     let mut power = None;
     loop {
         terminal.read_keyboard(&mut session);
@@ -73,30 +94,12 @@ pub fn run(
             power = power.or(serial.advance());
         }
         power = power.or(session.advance().and_then(|end| end.power));
-        let shown = terminal.show(serial.as_mut());
-        if session.take_checkpoint() || power.is_some() {
-            terminal.want_log_saved();
+        if terminal.show(serial.as_mut()) && (session.is_held() || power.is_some()) && terminal.save_log() {
+            session.release();
+            if let Some(power) = power.filter(|_| serial.as_ref().is_none_or(Serial::is_idle)) {
+                return power;
+            }
         }
-        terminal.save_log(shown);
-        match power {
-            Some(power) if shown && serial.as_ref().is_none_or(Serial::is_idle) => return power,
-            _ => {}
-        }
-        let after = serial.as_ref().and_then(Serial::poll_after_ns);
-        machine.park(after.map(|after| machine.now_ns() + after));
-    }
-}
-
-fn serve_bulk(machine: &mut dyn Machine, port: &dyn Port, mut hosted: Hosted) -> Power {
-    let mut buffer = vec![0; 16 << 10];
-    loop {
-        while let length @ 1.. = port.read(&mut buffer) {
-            hosted.decoder.feed(&buffer[..length]);
-        }
-        hosted.advance();
-        if let Some(end) = hosted.end {
-            return end.power.unwrap_or(Power::Off);
-        }
-        machine.park(None);
+        thread.rest(serial.as_ref().and_then(Serial::poll_after_ns));
     }
 }

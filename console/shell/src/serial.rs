@@ -13,6 +13,9 @@ use core::task::Waker;
 use link::line::Line;
 use link::packet::{Kind, Scanned, Scanner};
 
+/// Ctrl-E and Ctrl-U.
+const WIPE_LINE: [u8; 2] = [0x05, 0x15];
+
 pub struct Serial {
     port: Arc<dyn Port>,
     kernel: Arc<dyn Kernel>,
@@ -52,6 +55,8 @@ impl Serial {
                     line.receive(&header, data);
                 }
                 (Scanned::Packet(header, _), _) if header.from_host && header.kind == Kind::Open => {
+                    // An earlier try that lost its first byte has been taken for typing.
+                    WIPE_LINE.into_iter().for_each(&mut *key);
                     let channel = Channel::new(self.kernel.clone(), self.shell.clone(), Route::Line);
                     self.host = Some((Line::accept(header.session), Hosted::listening(channel)));
                 }

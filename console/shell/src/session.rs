@@ -64,7 +64,9 @@ pub struct Session {
     script_status: u8,
     status: u8,
     power: Option<Power>,
-    checkpoint: bool,
+    /// Set when a command ends at the machine's own terminal. The next waits until the output has
+    /// been shown and saved, so that neither disturbs it, and a hang in it loses nothing.
+    held: bool,
 }
 
 fn first_failure(first: u8, second: u8) -> u8 {
@@ -89,7 +91,7 @@ impl Session {
             script_status: 0,
             status: 0,
             power: None,
-            checkpoint: false,
+            held: false,
             channel,
             orders: Arc::new(orders),
         }
@@ -120,8 +122,14 @@ impl Session {
         }
     }
 
+    /// Takes a Ctrl-C that has overtaken the keys, and drops them as a terminal does.
+    pub fn interrupt_now(&mut self) {
+        self.keys.clear();
+        self.interrupt();
+    }
+
     /// Ctrl-C: for the command in the foreground, or for the jobs that are being waited for.
-    pub fn interrupt(&mut self) {
+    fn interrupt(&mut self) {
         self.channel.discard_text();
         if self.has_prompt() {
             self.channel.print(Stream::Out, "^C\n");
@@ -146,9 +154,14 @@ impl Session {
         self.background.iter().for_each(|(_, _, job)| job.interrupt());
     }
 
-    /// Whether a command has ended since the last call.
-    pub fn take_checkpoint(&mut self) -> bool {
-        core::mem::take(&mut self.checkpoint)
+    pub fn is_held(&self) -> bool {
+        self.held
+    }
+
+    pub fn release(&mut self) {
+        if core::mem::take(&mut self.held) {
+            self.channel.shell.wake_by_ref();
+        }
     }
 
     /// Does all that can be done without waiting.
@@ -171,7 +184,7 @@ impl Session {
     fn step(&mut self) -> bool {
         self.reap();
         match &self.state {
-            State::Ready => self.take_command(),
+            State::Ready if !self.held => self.take_command(),
             State::Editing => return self.edit_command(),
             State::Running(job) if let Some(exit) = job.exit() => self.finish(exit),
             State::Waiting if self.background.is_empty() => {
@@ -183,6 +196,8 @@ impl Session {
                 self.status = first_failure(self.status, u8::from(exit != Exit::Status(0)));
                 self.state = State::Ended;
             }
+            // A Ctrl-C behind other keys is meant for the command that they spell.
+            State::Ready if self.keys.front() != Some(&CTRL_C) => return false,
             State::Ended => return false,
             _ => return self.serve_job(),
         }
@@ -336,11 +351,11 @@ impl Session {
             let Some(exit) = job.exit() else { return true };
             let status = if let Exit::Status(status) = exit { status } else { 0 };
             self.background_status = first_failure(self.background_status, status);
-            self.checkpoint = true;
             let fresh_line = if self.channel.lock().mid_line { "\n" } else { "" };
             let outcome = if status == 0 { "done".into() } else { format!("status {status}") };
             self.channel.print(Stream::Err, &format!("{fresh_line}[{number}] {outcome}: {text}\n"));
             if matches!(self.state, State::Editing) {
+                self.held = !self.channel.is_hosted();
                 let mut echo = String::new();
                 self.editor.show_again(&mut echo);
                 self.channel.print(Stream::Out, &echo);
@@ -359,7 +374,7 @@ impl Session {
             self.script_status = first_failure(self.script_status, self.status);
         }
         self.state = if self.power.is_some() { State::Leaving } else { State::Ready };
-        (self.checkpoint, self.typing_input) = (true, false);
+        (self.held, self.typing_input) = (!self.channel.is_hosted(), false);
         let mut state = self.channel.lock();
         (state.input, state.input_ended, state.input_wanted) = Default::default();
     }

@@ -26,7 +26,6 @@ pub struct Terminal {
     rows_left: Option<usize>,
     paused: bool,
     log: Vec<u8>,
-    log_due: bool,
 }
 
 impl Terminal {
@@ -36,17 +35,7 @@ impl Terminal {
         results: Option<SharedResults>,
     ) -> Self {
         let (pending, log) = Default::default();
-        Self {
-            channel,
-            screen,
-            results,
-            pending,
-            column: 0,
-            rows_left: None,
-            paused: false,
-            log,
-            log_due: false,
-        }
+        Self { channel, screen, results, pending, column: 0, rows_left: None, paused: false, log }
     }
 
     pub fn read_keyboard(&mut self, session: &mut Session) {
@@ -108,6 +97,9 @@ impl Terminal {
             self.log.extend(text);
         }
         self.pending.drain(..length);
+        if self.log.len() >= LOG_BACKLOG {
+            self.save_log();
+        }
         // Coming round again lets the keys be read between batches.
         self.channel.shell.wake_by_ref();
         false
@@ -137,21 +129,13 @@ impl Terminal {
         self.pending.len()
     }
 
-    pub fn want_log_saved(&mut self) {
-        self.log_due = true;
-    }
-
-    /// Saves the log if that is wanted and everything is `shown`, or if it has grown too large.
-    pub fn save_log(&mut self, shown: bool) {
-        let Some(results) = &self.results else { return };
-        if self.log_due && shown || self.log.len() >= LOG_BACKLOG {
-            self.log_due = false;
-            let log = core::mem::take(&mut self.log);
-            let saved = if log.is_empty() { Ok(()) } else { results.lock().log(&log) };
-            if let Err(reason) = saved {
-                self.results = None;
-                self.channel.complain(format_args!("the console's log is no longer being saved: {reason}"));
-            }
-        }
+    /// Saves the log, and says whether that left nothing more to show.
+    pub fn save_log(&mut self) -> bool {
+        let log = core::mem::take(&mut self.log);
+        let Some(results) = self.results.as_ref().filter(|_| !log.is_empty()) else { return true };
+        let Err(reason) = results.lock().log(&log) else { return true };
+        self.results = None;
+        self.channel.complain(format_args!("the console's log is no longer being saved: {reason}"));
+        false
     }
 }

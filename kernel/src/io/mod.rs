@@ -5,7 +5,6 @@ pub mod uart;
 mod virtio;
 
 use crate::board::power;
-use crate::machine::Machine;
 use crate::sched::Running;
 use alloc::sync::Arc;
 use link::bundle::Bundle;
@@ -21,8 +20,8 @@ pub fn start(running: &mut Running, linux: Arc<Linux>, bundle: Bundle<'static>) 
             crate::pc::devices(waker.clone(), bundle.manifest.settings.results);
         devices.serial = uart::start(waker);
     }
-    let services = Arc::new(services::Services(linux.clone()));
-    match shell::run(&mut Machine::new(running, &linux), services, devices, bundle) {
+    let services = Arc::new(services::Services(linux));
+    match shell::run(running, services, devices, bundle) {
         Power::Off => power::off(),
         Power::Restart => power::restart(),
     }

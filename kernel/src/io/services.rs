@@ -1,9 +1,11 @@
 //! Threads, memory and the file tree, as the shell asks for them.
 
 use crate::machine::Machine;
-use crate::{mem, sched};
+use crate::sched::{self, Running};
+use crate::{mem, time};
 use alloc::{borrow::Cow, string::String, string::ToString, sync::Arc, vec::Vec};
 use console::IoError;
+use core::task::Waker;
 use link::bundle::{Entry, Kind};
 use linux::{Contents, Errno, Linux, NewFile};
 use shell::{Node, Work};
@@ -20,6 +22,17 @@ fn node(entry: &linux::Entry) -> Node {
         0o100_000 => Node::File { size: entry.size, executable: entry.mode & 0o111 != 0 },
         0o040_000 => Node::Directory,
         _ => Node::Other,
+    }
+}
+
+impl shell::Thread for Running {
+    fn waker(&self) -> Waker {
+        Running::waker(self)
+    }
+
+    fn rest(&mut self, at_most_ns: Option<u64>) {
+        self.yield_now();
+        self.park(at_most_ns.map(|wait| time::now() + wait));
     }
 }
 

@@ -1,0 +1,134 @@
+//! What a machine can and cannot do to the host's files, against recorded machines.
+
+use bareperf_remote::{Connection, Error, Orders, Source};
+use link::bundle::Bundle;
+use link::message::{self, ToHost};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt, symlink};
+use std::{fs, io, path::Path, time::Duration};
+
+type Said<'a> = (ToHost<'a>, &'a [u8]);
+
+fn orders(folder: &Path) -> Orders {
+    Orders {
+        command: vec!["record".into()],
+        outputs: vec![("out".into(), folder.join("out"))],
+        get: vec![("dir".into(), folder.join("dir"))],
+        ..Orders::default()
+    }
+}
+
+/// Runs a machine that says this much and then goes away.
+fn replay(folder: &Path, messages: &[Said]) -> Result<u8, Error> {
+    let mut stream = Vec::new();
+    messages.iter().for_each(|(message, data)| message::encode(message, data, &mut stream));
+    Connection::bulk(io::Cursor::new(stream), io::sink()).run(&orders(folder), None)
+}
+
+/// A machine that sends one file, with its start rewritten, as a profile's is.
+fn sends<'a>(name: &'a str, below: &'a str) -> [Said<'a>; 5] {
+    [
+        (ToHost::Create { file: 1, name, below, executable: false }, b""),
+        (ToHost::Write { file: 1, offset: 0 }, b"??? file"),
+        (ToHost::Write { file: 1, offset: 0 }, b"new"),
+        (ToHost::Finish(1), b""),
+        (ToHost::Exit(7), b""),
+    ]
+}
+
+fn names(folder: &Path) -> Vec<String> {
+    let mut names: Vec<_> =
+        folder.read_dir().unwrap().map(|e| e.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+#[test]
+fn a_file_is_replaced_only_by_a_whole_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let (folder, out) = (folder.path(), folder.path().join("out"));
+    fs::write(&out, "the old and longer file").unwrap();
+    fs::set_permissions(&out, fs::Permissions::from_mode(0o600)).unwrap();
+    assert!(matches!(replay(folder, &sends("out", "")[..3]), Err(Error::Closed)));
+    let mut abandons = sends("out", "");
+    abandons[3].0 = ToHost::Abandon(1);
+    assert_eq!(replay(folder, &abandons).unwrap(), 7);
+    assert_eq!(fs::read(&out).unwrap(), b"the old and longer file");
+    assert_eq!(replay(folder, &sends("out", "")).unwrap(), 7);
+    assert_eq!(fs::read(&out).unwrap(), b"new file");
+    assert_eq!(out.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(names(folder), ["out"]);
+}
+
+#[test]
+fn a_link_and_a_pipe_are_written_through() {
+    let folder = tempfile::tempdir().unwrap();
+    let (folder, out) = (folder.path(), folder.path().join("out"));
+    symlink("real", &out).unwrap();
+    for _first_dangling_then_not in 0..2 {
+        replay(folder, &sends("out", "")).unwrap();
+        assert!(out.is_symlink());
+        assert_eq!(fs::read(folder.join("real")).unwrap(), b"new file");
+    }
+
+    fs::remove_file(&out).unwrap();
+    rustix::fs::mkfifoat(rustix::fs::CWD, &out, 0o600.into()).unwrap();
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(|| fs::read(&out).unwrap());
+        replay(folder, &sends("out", "")).unwrap();
+        assert_eq!(reader.join().unwrap(), b"new file");
+    });
+    assert!(out.metadata().unwrap().file_type().is_fifo());
+}
+
+#[test]
+fn only_files_that_were_asked_for_are_written() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    fs::create_dir(folder.join("dir")).unwrap();
+    symlink("..", folder.join("dir/up")).unwrap();
+    let absolute = folder.join("stray");
+    let absolute = absolute.to_str().unwrap();
+    for (name, below) in
+        [(absolute, ""), ("out", "x"), ("dir", "../stray"), ("dir", absolute), ("dir", "up/stray")]
+    {
+        assert!(matches!(replay(folder, &sends(name, below)), Err(Error::Unasked(_))), "{name} {below}");
+    }
+    assert!(matches!(replay(folder, &[(ToHost::Want(vec![0]), b"")]), Err(Error::Unasked(_))));
+    assert_eq!(names(folder), ["dir"]);
+    replay(folder, &sends("dir", "a b/é")).unwrap();
+    assert_eq!(fs::read(folder.join("dir/a b/é")).unwrap(), b"new file");
+}
+
+#[test]
+fn an_output_that_cannot_be_written_is_refused_before_the_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let error = replay(&folder.path().join("missing"), &[(ToHost::Exit(0), b"")]).unwrap_err();
+    assert!(matches!(error, Error::Write(path, _) if path.ends_with("missing/out")));
+}
+
+#[test]
+fn a_machine_that_says_nothing_runs_into_the_deadline() {
+    let folder = tempfile::tempdir().unwrap();
+    let (orders, timeout) = (orders(folder.path()), Some(Duration::from_millis(50)));
+    let (reader, _writer) = io::pipe().unwrap();
+    let bulk = Connection::bulk(reader.try_clone().unwrap(), io::sink());
+    assert!(matches!(bulk.run(&orders, timeout), Err(Error::Timeout(_))));
+    // An echo is no answer.
+    assert!(matches!(Connection::command("cat").unwrap().run(&orders, timeout), Err(Error::NoAnswer(_))));
+}
+
+#[test]
+fn a_bundle_holds_what_the_orders_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, large) = (folder.path().join("large"), vec![7; (1 << 20) + 1]);
+    fs::write(&path, &large).unwrap();
+    let small = Source::Bytes { data: b"small"[..].into(), executable: true, host_path: None };
+    let files = [("/large", Source::Host(path)), ("/dir", Source::Directory), ("/small", small)];
+    let orders =
+        Orders { files: files.map(|(path, source)| (path.into(), source)).into(), ..orders(folder.path()) };
+    let mut bytes = Vec::new();
+    assert_eq!(orders.write_bundle(&mut bytes).unwrap(), bytes.len() as u64);
+    let bundle = Bundle::parse(&bytes).unwrap();
+    assert!(bundle.file("/large") == Some(&large[..]) && bundle.file("/small") == Some(b"small"));
+    assert_eq!(bundle.manifest.outputs, ["out"]);
+}
