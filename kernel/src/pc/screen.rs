@@ -24,7 +24,7 @@ pub fn init(framebuffer: FrameBuffer) {
     let (width, height, stride, pixel_bytes) = (info.width, info.height, info.stride, info.bytes_per_pixel);
     let framebuffer = Framebuffer { bytes: framebuffer.into_buffer(), width, height, stride, pixel_bytes };
     if let Some(lines) = LINES.try_lock() {
-        *SCREEN.lock() = Screen::new(framebuffer, spin::MutexGuard::leak(lines));
+        *SCREEN.lock() = Screen::new(framebuffer, spin::MutexGuard::leak(lines).as_mut_slice());
     }
 }
 
