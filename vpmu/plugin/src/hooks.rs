@@ -18,6 +18,7 @@ use crate::block::{Block, Instruction, Kind};
 use crate::board::{self, ATTENTION, Board, INSIDE};
 use crate::cpu::Cpu;
 use crate::qemu::*;
+use crate::turns;
 
 struct Plugin {
     id: u64,
@@ -89,6 +90,7 @@ fn configuration(arguments: Vec<String>) -> Result<(Profile, Options), OptionErr
 extern "C" fn register(_: Data) {
     // SAFETY: the id is ours, and the callbacks have the types that QEMU calls.
     unsafe {
+        qemu_plugin_register_vcpu_init_cb(plugin().id, on_new_cpu, ptr::null());
         qemu_plugin_register_vcpu_tb_trans_cb(plugin().id, translate, ptr::null());
         qemu_plugin_register_vcpu_discon_cb(plugin().id, RAISED | DELIVERED, on_trap, ptr::null());
     }
@@ -117,7 +119,10 @@ extern "C" fn translate(handle: Handle, _: Data) {
         (qemu_plugin_tb_vaddr(handle), handles, code)
     };
     // SAFETY: they are the handles of this block and its instructions.
-    unsafe { instrument(handle, &handles, Block::of(address, code)) }
+    unsafe { instrument(handle, &handles, Block::of(address, code)) };
+    if let Some(index) = turns::mark() {
+        board(index).spend(u64::MAX);
+    }
 }
 
 /// # Safety
@@ -213,7 +218,12 @@ fn given<T>(data: Data) -> &'static T {
     unsafe { &*data.cast() }
 }
 
+extern "C" fn on_new_cpu(_: c_uint, _: Data) {
+    turns::add_cpu();
+}
+
 extern "C" fn on_entry(index: c_uint, block: Data) {
+    turns::unmark();
     if let Some(address) = cpu(index).enter(board(index), given(block)) {
         // SAFETY: nothing on the stack has a destructor. Between blocks QEMU's flags are up to date.
         unsafe { qemu_plugin_set_pc(address) }
@@ -231,6 +241,7 @@ extern "C" fn on_special(index: c_uint, position: Data) {
 }
 
 extern "C" fn on_trap(index: c_uint, kind: c_int, from: u64, _: u64, _: Data) {
+    turns::unmark();
     match kind {
         RAISED => cpu(index).exception_raised(),
         _ => cpu(index).trap_delivered(board(index), from),

@@ -13,6 +13,7 @@ mod hooks;
 mod qemu;
 mod simulation;
 mod special;
+mod turns;
 
 use std::io::Write;
 

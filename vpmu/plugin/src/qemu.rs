@@ -64,6 +64,7 @@ struct RegisterDescriptor {
 #[rustfmt::skip]
 unsafe extern "C" {
     pub fn qemu_plugin_reset(id: u64, done: extern "C" fn(Data), data: Data);
+    pub fn qemu_plugin_register_vcpu_init_cb(id: u64, call: CpuCallback, data: Data);
     pub fn qemu_plugin_register_vcpu_tb_trans_cb(id: u64, call: extern "C" fn(Handle, Data), data: Data);
     pub fn qemu_plugin_register_vcpu_discon_cb(id: u64, kind: c_int, call: TrapCallback, data: Data);
     pub fn qemu_plugin_scoreboard_new(entry_size: usize) -> Handle;
