@@ -25,7 +25,7 @@ pub struct GeneralProtection;
 /// [`rdmsr`](Self::rdmsr), [`wrmsr`](Self::wrmsr), [`rdpmc`](Self::rdpmc) and
 /// [`unmask_pmi`](Self::unmask_pmi) are also called from the NMI handler. The rest are called only while a
 /// CPU is being probed.
-pub trait Hardware {
+pub trait Hardware: Send + Sync + 'static {
     /// Executes `cpuid`.
     fn cpuid(&self, leaf: u32, subleaf: u32) -> Cpuid;
 

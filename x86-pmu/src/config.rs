@@ -1,0 +1,312 @@
+//! From an attribute to what the hardware needs: the counters that may take the event, the value of their
+//! control register, its shared MSR, and what its PEBS records hold.
+//!
+//! Everything is decided here, once, so that planning and committing only copy. A request that the machine
+//! cannot meet is refused with the reason and the nearest thing that works; it is never weakened.
+
+use alloc::format;
+
+use perf::abi::{Attr, AttrFlags, SampleType, reg};
+use perf::{ErrorKind, Result};
+
+use crate::generation::{Core, Generation, lookup};
+use crate::memory::Access;
+use crate::names::{self, ListedEvent};
+use crate::probe::{Capabilities, Shared};
+use crate::registers::{Counters, fixed, group, select};
+
+const INSTRUCTIONS: u64 = 0x00C0;
+const CYCLES: u64 = 0x003C;
+/// Added to an instructions event, makes it count the cycles in which fewer than 16 retire: all of them.
+const EVERY_CYCLE: u64 = select::INVERT | 16 << 24;
+
+/// A validated event.
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    /// What the user asked to count, as a general-purpose counter would be told.
+    pub(crate) code: u64,
+    pub(crate) allowed: Counters,
+    /// The event select for a general-purpose counter, then the control bits for a fixed one.
+    pub(crate) control: [u64; 2],
+    /// A shared MSR and its value. An offcore event names the first of its two.
+    pub(crate) parameter: Option<(Shared, u64)>,
+    pub(crate) min_period: i64,
+    /// Whether it can count while the driver runs.
+    pub(crate) counts_driver: bool,
+    pub(crate) needs_auxiliary: bool,
+    pub(crate) precise: Option<Precision>,
+}
+
+/// What a precise event wants from its records.
+#[derive(Clone, Copy, Debug)]
+pub struct Precision {
+    /// The optional [groups](group).
+    pub groups: u64,
+    pub access: Access,
+    /// The parts of `WEIGHT_STRUCT` to keep.
+    pub weight_mask: u64,
+    /// Whether the record has all that the sample needs, so that it can wait in the buffer.
+    pub can_wait: bool,
+}
+
+pub fn validate(found: &Capabilities, listed: &[ListedEvent], attr: &Attr) -> Result<Config> {
+    let generation = found.generation();
+    let (asked, value) = names::encode(found, attr)?;
+    // Raw codes from libpfm and from old manuals carry the bits that the driver sets itself.
+    let asked = asked & !(select::USR | select::OS | select::INT | select::ENABLE);
+    if asked & !found.config_bits != 0 {
+        let bits = asked & !found.config_bits;
+        return Err(ErrorKind::Invalid.because(format!("this PMU has no use for bits {bits:#x} of an event")));
+    }
+    ErrorKind::Invalid
+        .when(attr.config2 | attr.config3 != 0, "this PMU has no use for config2 or config3")?;
+
+    let (code, allowed) = resolve(found, asked)?;
+    let mut config = Config { code, allowed, min_period: 2, ..Config::default() };
+    let mut bits = code;
+    config.parameter = parameter(found, &mut bits, value)?;
+    if attr.precise_ip() != 0 {
+        bits = make_precise(found, attr, asked, bits, &mut config)?;
+    } else if generation.load_latency == Some(code as u16) {
+        return Err(ErrorKind::NotSupported.because(
+            "load latency is measured only by precise sampling: record it with :pp, \
+             or count loads with L1-dcache-loads",
+        ));
+    }
+    config.allowed = config.allowed & general_limit(generation.counting, bits);
+    if config.allowed.is_empty() {
+        return Err(no_counter(found, attr, bits));
+    }
+    config.allowed = narrow(config.allowed, listed, bits, config.precise.is_some());
+
+    let user = !attr.has(AttrFlags::EXCLUDE_USER);
+    let kernel = !attr.has(AttrFlags::EXCLUDE_KERNEL);
+    let any_thread = bits & select::ANY_THREAD != 0;
+    let adaptive =
+        found.pebs.is_ok_and(|pebs| pebs.adaptive) && config.precise.is_some_and(|p| p.groups != 0);
+    config.counts_driver = kernel || any_thread;
+    config.control = [bits | select::ENABLE, 0];
+    for (wanted, general, fixed) in [
+        (user, select::USR, fixed::USR),
+        (kernel, select::OS, fixed::OS),
+        (any_thread, select::ANY_THREAD, fixed::ANY_THREAD),
+        // An event that only counts interrupts too, so that no wrap of its counter is missed.
+        (config.precise.is_none(), select::INT, fixed::PMI),
+        (adaptive, select::ADAPTIVE, fixed::ADAPTIVE),
+    ] {
+        if wanted {
+            config.control = [config.control[0] | general, config.control[1] | fixed];
+        }
+    }
+    Ok(config)
+}
+
+/// The bits that `asked` gives a general-purpose counter, and the counters that have the event at all.
+///
+/// Event 0 with unit mask `j + 1` is software's name for fixed counter `j`, and must never reach hardware.
+fn resolve(found: &Capabilities, asked: u64) -> Result<(u64, Counters)> {
+    let generation = found.generation();
+    let modifiers = asked & !select::CODE;
+    // Fixed counters have no edge, invert or cmask.
+    let plain = modifiers & !select::ANY_THREAD == 0;
+    let fixed = |j: usize| if plain { Counters::fixed(j as u32) & found.counters } else { Counters::NONE };
+    let general = found.counters & Counters::GENERAL;
+    match (asked as u16).to_le_bytes() {
+        [0, umask @ 1..=8] => {
+            let j = usize::from(umask - 1);
+            let twin = u64::from(generation.fixed_codes.get(j).copied().unwrap_or(0));
+            if twin != 0 && (j < 2 || !(Counters::fixed(j as u32) & found.counters).is_empty()) {
+                Ok((twin | modifiers, general | fixed(j)))
+            } else if fixed(j).is_empty() {
+                let problem = if plain { "is absent from this PMU" } else { "has no edge, inv or cmask" };
+                Err(ErrorKind::NoSuchEvent
+                    .because(format!("the event needs fixed counter {j}, which {problem}")))
+            } else {
+                // Before Golden Cove, event 0x013C counts a slower clock than fixed counter 2.
+                Ok((if j == 2 { 0x013C | modifiers } else { asked }, fixed(j)))
+            }
+        }
+        [0, 0x80..=0x87] => Err(ErrorKind::NotSupported.because(
+            "the top-down metrics register is not supported: count slots and the topdown.*_slots events",
+        )),
+        [0, _] => Err(ErrorKind::NoSuchEvent.because("event 0 counts nothing")),
+        [0xC0, 0x01] if generation.core == Some(Core::IceLake) => Ok((INSTRUCTIONS | modifiers, fixed(0))),
+        _ => {
+            let twin = generation.fixed_codes.iter().position(|&code| code == asked as u16);
+            Ok((asked, general | twin.map_or(Counters::NONE, fixed)))
+        }
+    }
+}
+
+/// The counters that `rules` leave to an event. They say nothing of fixed counters.
+fn general_limit(rules: &[crate::generation::Rule], bits: u64) -> Counters {
+    lookup(rules, bits as u16).unwrap_or(Counters::GENERAL) | (Counters::ALL - Counters::GENERAL)
+}
+
+/// Applies the constraints of Intel's list. Where the list and the table exclude each other, the table wins.
+fn narrow(allowed: Counters, listed: &[ListedEvent], bits: u64, precise: bool) -> Counters {
+    let mut limit = Counters::NONE;
+    for event in listed.iter().filter(|event| event.event.config == bits) {
+        let known = precise && !event.pebs_counters.is_empty();
+        limit = limit | if known { event.pebs_counters } else { event.counters };
+    }
+    let general = allowed & limit & Counters::GENERAL;
+    if general.is_empty() { allowed } else { general | (allowed - Counters::GENERAL) }
+}
+
+/// The shared MSR that the event takes `value` from. An offcore event's code becomes that of the first twin.
+fn parameter(found: &Capabilities, bits: &mut u64, mut value: u64) -> Result<Option<(Shared, u64)>> {
+    let generation = found.generation();
+    let code = *bits as u16;
+    let (shared, term) = if generation.offcore.codes.contains(&code) {
+        *bits = *bits & !select::CODE | u64::from(generation.offcore.codes[0]);
+        (Shared::Offcore0, "offcore_rsp")
+    } else if generation.frontend.codes.contains(&code) && (value != 0 || code as u8 == 0xC6) {
+        (Shared::Frontend, "frontend")
+    } else if generation.load_latency == Some(code) {
+        ErrorKind::Invalid.when(matches!(value, 1 | 2), "the least ldlat is 3 cycles")?;
+        value = value.max(3);
+        (Shared::LoadLatency, "ldlat")
+    } else if value == 0 {
+        return Ok(None);
+    } else if generation.core.is_none() {
+        return Err(
+            ErrorKind::NotSupported.because("there is no table of shared registers for this CPU model")
+        );
+    } else {
+        let reason = format!("event {code:#06x} takes no ldlat, offcore_rsp or frontend value");
+        return Err(ErrorKind::Invalid.because(reason));
+    };
+    let mut accepted = found.shared_bits[shared as usize];
+    if shared == Shared::Offcore0 {
+        accepted |= found.shared_bits[Shared::Offcore1 as usize];
+    }
+    if accepted == 0 {
+        let owner = if found.identity.hypervisor { "the hypervisor withholds" } else { "this CPU lacks" };
+        let instead = match shared {
+            Shared::LoadLatency => "sample loads with L1-dcache-loads:pp",
+            Shared::Frontend => "count L1-icache-load-misses or iTLB-load-misses",
+            _ => "count cache-references or cache-misses",
+        };
+        let reason = format!("the event needs the {term} register, which {owner}; {instead} instead");
+        return Err(ErrorKind::NotSupported.because(reason));
+    }
+    if value & !accepted != 0 {
+        let reason = format!("{term}={value:#x} sets bits that this CPU lacks; it has {accepted:#x}");
+        return Err(ErrorKind::Invalid.because(reason));
+    }
+    Ok(Some((shared, value)))
+}
+
+/// Narrows `config` to PEBS, and returns the bits of the form of the event that writes records.
+fn make_precise(
+    found: &Capabilities,
+    attr: &Attr,
+    asked: u64,
+    mut bits: u64,
+    config: &mut Config,
+) -> Result<u64> {
+    let generation = found.generation();
+    let refuse = |reason| Err(ErrorKind::NotSupported.because(reason));
+    let pebs = match found.pebs {
+        Ok(pebs) => pebs,
+        Err(why) => {
+            return refuse(format!("precise samples need PEBS, and {why}; drop :p to sample with skid"));
+        }
+    };
+    ErrorKind::Invalid
+        .when(!attr.is_sampling(), "only samples can be precise; drop :p to count the event")?;
+
+    let highest = attr.precise_ip() == 3;
+    if generation.precise_list_is_complete {
+        bits = match bits {
+            CYCLES if highest => 0x01C0 | EVERY_CYCLE,
+            CYCLES => INSTRUCTIONS | EVERY_CYCLE,
+            INSTRUCTIONS => 0x01C0,
+            0x00C4 | 0x00C5 => bits | 0x0400,
+            _ => bits,
+        };
+        let modifiers = bits & !select::CODE;
+        let counts_cycles = modifiers == EVERY_CYCLE && bits as u8 == 0xC0;
+        if lookup(generation.precise, bits as u16).is_none() || modifiers != 0 && !counts_cycles {
+            return refuse(format!(
+                "on {} only retirement events without edge, inv or cmask are precise, and {asked:#06x} is \
+                 not one; drop :p to sample it with skid, or use cycles:pp",
+                generation.name
+            ));
+        }
+    } else if bits == INSTRUCTIONS && (highest || asked == 0x0100) {
+        config.allowed = config.allowed - Counters::GENERAL;
+    }
+    config.allowed = config.allowed & pebs.counters & general_limit(generation.precise, bits);
+    if highest {
+        config.allowed = config.allowed & generation.distribution;
+        config.min_period = generation.distribution_min_period as i64;
+    }
+
+    let access = access(generation, bits as u16);
+    let mut groups = groups(attr);
+    if !pebs.has_details() {
+        let reason = "this machine's PEBS records hold only the instruction pointer and the time";
+        if groups & group::REGISTERS != 0 {
+            return refuse(format!(
+                "{reason}; drop --intr-regs, or drop :p for the registers at the interrupt"
+            ));
+        }
+        if groups != 0 && access != Access::None {
+            return refuse(format!("{reason}; drop -d and -W to sample the instructions without their data"));
+        }
+        groups = 0;
+    }
+    config.needs_auxiliary = access == Access::TimedLoad && generation.auxiliary.is_some();
+    let weight_mask =
+        if attr.sample_type.contains(SampleType::WEIGHT_STRUCT) { u64::MAX } else { 0xFFFF_FFFF };
+    config.precise = Some(Precision { groups, access, weight_mask, can_wait: can_wait(attr) });
+    Ok(bits)
+}
+
+fn access(generation: &Generation, code: u16) -> Access {
+    match code.to_le_bytes() {
+        _ if generation.load_latency == Some(code) => Access::TimedLoad,
+        _ if generation.store_latency == Some(code) => Access::TimedStore,
+        [0xD0, umask] if umask & 7 == 1 => Access::Load,
+        [0xD0, umask] if umask & 7 == 2 => Access::Store,
+        [0xD0, _] => Access::Either,
+        [0xD1..=0xD4, _] => Access::Load,
+        _ => Access::None,
+    }
+}
+
+fn groups(attr: &Attr) -> u64 {
+    use SampleType as S;
+    let memory = S::ADDR | S::PHYS_ADDR | S::DATA_PAGE_SIZE | S::DATA_SRC | S::WEIGHT | S::WEIGHT_STRUCT;
+    let wanted = |fields, group| if attr.sample_type.intersects(fields) { group } else { 0 };
+    wanted(memory, group::MEMORY) | wanted(S::REGS_INTR, group::REGISTERS)
+}
+
+/// Stacks, counts and page tables change while a record waits, so samples that show them cannot.
+fn can_wait(attr: &Attr) -> bool {
+    use SampleType as S;
+    let recorded = S::ID_FIELDS | S::IP | S::PERIOD | S::ADDR | S::DATA_SRC | S::WEIGHT | S::WEIGHT_STRUCT;
+    let segments = attr.sample_regs_intr & (1 << reg::CS | 1 << reg::SS) != 0;
+    (recorded | if segments { S::empty() } else { S::REGS_INTR }).contains(attr.sample_type)
+        && !attr.has(AttrFlags::FREQ)
+        && (attr.wakeup_events == 0 || attr.has(AttrFlags::WATERMARK))
+}
+
+fn no_counter(found: &Capabilities, attr: &Attr, bits: u64) -> perf::Error {
+    let generation = found.generation();
+    let usable = found.pebs.map_or(Counters::NONE, |pebs| pebs.counters);
+    ErrorKind::NotSupported.because(match attr.precise_ip() {
+        0 => format!("event {bits:#06x} needs a counter that this PMU lacks; it has {}", found.counters),
+        3 if bits == INSTRUCTIONS && (usable & Counters::fixed(0)).is_empty() => {
+            "instructions:ppp needs PEBS on fixed counter 0, which this machine lacks; use :pp".into()
+        }
+        3 => format!(
+            "on {} only {} can give :ppp, and event {bits:#06x} cannot be sampled there; use :pp",
+            generation.name,
+            generation.distribution & usable
+        ),
+        _ => format!("PEBS works only on {usable}, and event {bits:#06x} cannot run there; drop :p"),
+    })
+}

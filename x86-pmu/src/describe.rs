@@ -1,0 +1,128 @@
+//! What a user is told of a PMU: its terms and events, and what is missing, why, and what to do about it.
+
+use alloc::string::String;
+use alloc::vec::Vec;
+use alloc::{format, vec};
+
+use perf::{ConfigWord, FormatField, PmuInfo};
+
+use crate::names::{self, ListedEvent};
+use crate::probe::{Capabilities, NoPebs, Shared};
+use crate::registers::{Counters, select};
+
+/// The name that Linux gives the PMU.
+pub fn name(found: &Capabilities) -> &'static str {
+    match found.identity {
+        identity if identity.is_low_power() => "cpu_lowpower",
+        identity if identity.is_atom() => "cpu_atom",
+        identity if identity.core_type != 0 => "cpu_core",
+        _ => "cpu",
+    }
+}
+
+pub fn describe(found: &Capabilities, listed: &[ListedEvent], firmware: Counters) -> PmuInfo {
+    PmuInfo {
+        name: name(found).into(),
+        model: found.generation().name.into(),
+        general_counters: (found.counters & Counters::GENERAL).len(),
+        fixed_counters: (found.counters - Counters::GENERAL).len(),
+        max_precise: if found.pebs.is_ok() { 3 } else { 0 },
+        formats: formats(found),
+        events: names::named(found, listed),
+        notes: notes(found, firmware),
+        ..PmuInfo::default()
+    }
+}
+
+/// The terms of `cpu/…/`. Those of shared registers are there even if the register is not, so that their
+/// use is refused with the real reason.
+fn formats(found: &Capabilities) -> Vec<FormatField> {
+    let own = [
+        ("event", 0xFF),
+        ("umask", 0xFF00 | select::UMASK2),
+        ("edge", select::EDGE),
+        ("any", select::ANY_THREAD),
+        ("inv", select::INVERT),
+        ("cmask", select::CMASK),
+        ("eq", select::EQUAL),
+    ];
+    let own = own.map(|(name, mask)| FormatField {
+        name,
+        word: ConfigWord::Config,
+        mask: mask & found.config_bits,
+    });
+    let shared = [("offcore_rsp", u64::MAX), ("ldlat", 0xFFFF), ("frontend", 0xFF_FFFF)];
+    let shared = shared.map(|(name, mask)| FormatField { name, word: ConfigWord::Config1, mask });
+    own.into_iter().chain(shared).filter(|field| field.mask != 0).collect()
+}
+
+fn notes(found: &Capabilities, firmware: Counters) -> Vec<String> {
+    let Capabilities { identity, version, counters, dead, .. } = found;
+    let mut notes = vec![format!(
+        "Family {}, model {:#x}, stepping {}: architectural version {version}, with {counters} ({} bits).",
+        identity.family, identity.model, identity.stepping, found.widths[0]
+    )];
+    notes.push(match found.pebs {
+        Ok(pebs) => {
+            let kind = match (pebs.adaptive, pebs.has_details()) {
+                (true, _) => "adaptive records",
+                (false, true) => "records of fixed size",
+                (false, false) => "records with only the instruction pointer and the time",
+            };
+            format!("PEBS format {}: {kind}, on {}.", pebs.format, pebs.counters)
+        }
+        Err(why) => format!("No precise samples: {why}."),
+    });
+    if found.generation().core.is_none() {
+        notes.push(
+            "There is no table for this model: it has the architectural events, raw codes, and the events \
+             of --event-data that need no shared register."
+                .into(),
+        );
+    }
+    if !dead.is_empty() {
+        notes
+            .push(format!("CPUID lists {dead}, which failed a test by write and read and will not be used."));
+    }
+    if !firmware.is_empty() {
+        notes.push(format!("Firmware had left {firmware} running, now stopped and taken over."));
+    }
+    if identity.hypervisor {
+        notes.extend(withheld(found));
+    }
+    notes
+}
+
+/// What a core of this generation has on bare metal and this one lacks, and how to get it.
+fn withheld(found: &Capabilities) -> Vec<String> {
+    const BARE_METAL: &str = "boot the image on the machine itself";
+    let generation = found.generation();
+    let mut notes = Vec::new();
+    let mut note = |lacks: bool, what: &str, remedy: &str| {
+        if lacks && generation.core.is_some() {
+            notes.push(format!("The hypervisor withholds {what}: {remedy}."));
+        }
+    };
+    note(
+        matches!(found.pebs, Err(NoPebs::Absent | NoPebs::Faults)),
+        "PEBS",
+        "KVM passes it on only with `-cpu host,migratable=no`, and only from server CPUs since Ice Lake; \
+         elsewhere, boot the image on the machine itself",
+    );
+    note(
+        found.pebs.is_ok_and(|pebs| !pebs.has_details()),
+        "adaptive PEBS, so precise samples have no data address, latency or registers",
+        BARE_METAL,
+    );
+    note(
+        found.shared_bits[Shared::Offcore0 as usize] == 0,
+        "the registers behind load-latency, offcore and front-end events, mem-loads and LLC-loads among them",
+        BARE_METAL,
+    );
+    note(
+        found.version == 2,
+        "all beyond version 2, and the host may keep a counter for itself",
+        "set kernel.nmi_watchdog=0 on the host, and run no perf there meanwhile",
+    );
+    notes
+}

@@ -1,0 +1,164 @@
+//! The driver as the core sees it.
+
+use alloc::format;
+use alloc::string::{String, ToString};
+use alloc::sync::Arc;
+
+use perf::abi::Attr;
+use perf::pmu::{Pmu, Schedule, Sink};
+use perf::{ErrorKind, PmuInfo, Result};
+
+use crate::config::{self, Config};
+use crate::hardware::Hardware;
+use crate::names::ListedEvent;
+use crate::pebs::Buffer;
+use crate::plan::{self, Plan};
+use crate::probe::{self, Capabilities, NoPebs, NoPmu};
+use crate::registers::{Counters, msr};
+use crate::state::{Live, State};
+use crate::{Event, describe};
+
+/// The driver of one CPU's PMU. Each CPU makes its own with [`probe`](Self::probe).
+#[derive(Debug)]
+pub struct Driver<H> {
+    hardware: H,
+    found: Capabilities,
+    firmware: Counters,
+    listed: Arc<[ListedEvent]>,
+}
+
+impl<H: Hardware> Driver<H> {
+    /// Takes over the PMU of the calling CPU, whose local APIC must be enabled: stops whatever firmware left
+    /// running, tests each counter, sets up PEBS, and unmasks the PMI. The state goes with the driver to
+    /// the core.
+    ///
+    /// # Errors
+    /// The CPU has no PMU that the driver can use. The error says why in words meant for a user.
+    pub fn probe(hardware: H) -> core::result::Result<(Self, State), NoPmu> {
+        let (mut found, firmware) = probe::take_over(&hardware)?;
+        let buffer = found.pebs.and_then(|pebs| {
+            let sources = found.generation().sources;
+            let (buffer, address) = Buffer::new(&hardware, pebs, sources).ok_or(NoPebs::NoMemory)?;
+            hardware.try_wrmsr(msr::DS_AREA, address).map_err(|_| NoPebs::Faults)?;
+            if pebs.adaptive {
+                hardware.try_wrmsr(msr::PEBS_DATA_CFG, 0).map_err(|_| NoPebs::Faults)?;
+            }
+            Ok(buffer)
+        });
+        if let Err(why) = buffer {
+            found.pebs = Err(why);
+        }
+        let state = State::new(&found, buffer.ok());
+        hardware.unmask_pmi();
+        Ok((Self { hardware, found, firmware, listed: Arc::default() }, state))
+    }
+
+    /// What probing found.
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.found
+    }
+
+    /// The counters that firmware had left running.
+    pub fn taken_from_firmware(&self) -> Counters {
+        self.firmware
+    }
+
+    /// Adds the events of Intel's list for this [core](Capabilities::identity). Built-in names keep their
+    /// meaning. A constraint applies to the encoding, however a user spells it. CPUs of one kind can share
+    /// the list.
+    pub fn set_listed_events(&mut self, events: Arc<[ListedEvent]>) {
+        self.listed = events;
+    }
+}
+
+#[inline(always)]
+fn live<'a, H: Hardware>(schedule: Schedule<'a, Driver<H>>) -> Live<'a> {
+    Live { plan: schedule.plan, events: schedule.counters }
+}
+
+impl<H: Hardware> Pmu for Driver<H> {
+    type Config = Config;
+    type Plan = Plan;
+    type State = State;
+
+    fn name(&self) -> &'static str {
+        describe::name(&self.found)
+    }
+
+    fn describe(&self) -> PmuInfo {
+        describe::describe(&self.found, &self.listed, self.firmware)
+    }
+
+    fn validate(&self, attr: &Attr) -> Result<Config> {
+        config::validate(&self.found, &self.listed, attr)
+    }
+
+    fn check_period(&self, config: &Config, period: u64) -> Result<()> {
+        // Other events take a long period in several legs, and a period of 1 as 2 with the count kept true.
+        if config.precise.is_none() {
+            return Ok(());
+        }
+        let least = config.min_period as u64;
+        let most =
+            config.allowed.iter().map(|counter| self.found.longest_leg(counter) as u64).min().unwrap_or(0);
+        let reason = if period > most {
+            format!("the maximum period of a precise event is {most}; use a shorter one, or drop :p")
+        } else if period >= least {
+            return Ok(());
+        } else if least > 2 {
+            let name = self.found.generation().name;
+            format!("the minimum period with :ppp on {name} is {least}; use a longer one, or :pp")
+        } else {
+            format!("the minimum period of a precise event is {least}")
+        };
+        Err(ErrorKind::Invalid.because(reason))
+    }
+
+    fn code(&self, config: &Config) -> u64 {
+        config.code
+    }
+
+    #[inline]
+    fn clear(&self, plan: &mut Plan) {
+        plan.clear();
+    }
+
+    #[inline]
+    fn plan(&self, plan: &mut Plan, counters: &[&Event], placed: usize) -> bool {
+        plan.extend(&self.found, counters, placed)
+    }
+
+    fn conflict(&self, counters: &[&Event], _placed: usize) -> String {
+        plan::conflict(&self.found, counters)
+    }
+
+    fn counter_name(&self, plan: &Plan, index: usize) -> String {
+        plan.counter(index).to_string()
+    }
+
+    fn width(&self) -> u16 {
+        self.found.widths[0] as u16
+    }
+
+    #[inline]
+    fn commit(
+        &self,
+        state: &mut State,
+        old: Schedule<'_, Self>,
+        new: Schedule<'_, Self>,
+        sink: &mut impl Sink,
+    ) {
+        state.settle(&self.hardware, live(old), sink);
+        state.start(&self.hardware, &self.found, live(new));
+    }
+
+    #[inline(always)]
+    fn read(&self, state: &mut State, schedule: Schedule<'_, Self>, index: usize, sink: &mut impl Sink) {
+        state.read(&self.hardware, &self.found, live(schedule), index, sink);
+    }
+
+    #[inline(always)]
+    fn interrupt(&self, state: &mut State, schedule: Schedule<'_, Self>, sink: &mut impl Sink) -> bool {
+        state.interrupt(&self.hardware, &self.found, live(schedule), sink)
+    }
+}

@@ -1,0 +1,244 @@
+//! The debug store: the PEBS buffer of one CPU, and reading its records.
+//!
+//! Every record in the buffer was written under the [`Layout`] that the buffer holds, because the only way
+//! to change it, [`Buffer::configure`], is reached through a commit, which drains first. So a record of any
+//! other shape is damage: it is counted, and nothing after it is trusted.
+//!
+//! The CPU writes here only while a PEBS counter runs, and the driver reads only while none does, so all
+//! accesses are relaxed.
+
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use perf::abi::reg;
+use perf::pmu::Precise;
+
+use crate::config::Precision;
+use crate::hardware::Hardware;
+use crate::memory::{Access, Encoding};
+use crate::probe::Pebs;
+use crate::registers::{Counter, Counters, group};
+
+/// The whole debug store, 64 KiB.
+const STORE_WORDS: usize = 8192;
+// The management area, in words. The buffer follows it.
+const BASE: usize = 4;
+const INDEX: usize = 5;
+const MAXIMUM: usize = 6;
+const THRESHOLD: usize = 7;
+const RELOAD: usize = 8;
+const AREA_WORDS: usize = 64;
+
+// Sizes in words: the groups of an adaptive record, and a record of format 3.
+const BASIC_WORDS: usize = 4;
+const MEMORY_WORDS: usize = 4;
+const REGISTER_WORDS: usize = 18;
+const FORMAT_3_WORDS: usize = 25;
+/// In an adaptive record's first word, beside its groups and its size.
+const RETIRE_LATENCY: u64 = 0xFFFF << 32;
+
+/// perf's numbers for the first ten registers of a record. `r8` to `r15` follow them.
+const ADAPTIVE_ORDER: [usize; 10] =
+    [reg::FLAGS, reg::IP, reg::AX, reg::CX, reg::DX, reg::BX, reg::SP, reg::BP, reg::SI, reg::DI];
+const FORMAT_3_ORDER: [usize; 10] =
+    [reg::FLAGS, reg::IP, reg::AX, reg::BX, reg::CX, reg::DX, reg::SI, reg::DI, reg::BP, reg::SP];
+
+/// Who writes records, and what they hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Layout {
+    /// The counters that write records.
+    pub counters: Counters,
+    /// Those of them that get the optional groups.
+    pub detailed: Counters,
+    /// The optional groups: all that any counter wants.
+    pub groups: u64,
+    /// Whether some event needs an interrupt for each record.
+    pub urgent: bool,
+}
+
+/// One record, which has been checked.
+#[derive(Clone, Copy)]
+pub struct Record {
+    words: &'static [AtomicU64],
+    /// The counters that it is a sample for.
+    pub counters: Counters,
+}
+
+/// What is left in the buffer.
+#[derive(Clone)]
+pub struct Records {
+    rest: &'static [AtomicU64],
+    layout: Layout,
+    /// The first word of a record with the optional groups, or 0 in format 3.
+    header: u64,
+}
+
+impl Iterator for Records {
+    type Item = Record;
+
+    /// Ends at the end of the buffer, or at a malformed record.
+    #[inline(always)]
+    fn next(&mut self) -> Option<Record> {
+        let [first, _, owners, _] = self.rest.first_chunk()?;
+        let (size, owners) = if self.header == 0 {
+            (FORMAT_3_WORDS, self.rest.get(18)?.load(Relaxed))
+        } else {
+            let (header, owners) = (first.load(Relaxed) & !RETIRE_LATENCY, owners.load(Relaxed));
+            let basic = header == header_of(0) && owners & self.layout.detailed.0 == 0;
+            if header != self.header && !basic {
+                return None;
+            }
+            ((header >> 48) as usize / 8, owners)
+        };
+        let counters = Counters(owners) & self.layout.counters;
+        let (words, rest) = self.rest.split_at_checked(size).filter(|_| !counters.is_empty())?;
+        self.rest = rest;
+        Some(Record { words, counters })
+    }
+}
+
+/// The first word of an adaptive record with these groups.
+#[inline]
+const fn header_of(groups: u64) -> u64 {
+    let memory = if groups & group::MEMORY != 0 { MEMORY_WORDS } else { 0 };
+    let registers = if groups & group::REGISTERS != 0 { REGISTER_WORDS } else { 0 };
+    groups | (8 * (BASIC_WORDS + memory + registers) as u64) << 48
+}
+
+/// The contents of the buffer, as one drain finds them.
+pub struct Contents {
+    pub records: Records,
+    /// Whether the CPU may have skipped records for want of room.
+    pub full: bool,
+    /// Whether the index itself made no sense, so that no record can be trusted.
+    pub wild: bool,
+}
+
+/// One CPU's debug store.
+#[derive(Debug)]
+pub struct Buffer {
+    area: &'static [AtomicU64; AREA_WORDS],
+    words: &'static [AtomicU64],
+    pebs: Pebs,
+    sources: &'static Encoding,
+    layout: Layout,
+    header: u64,
+    /// The size of the longest record, in words.
+    longest: usize,
+}
+
+impl Buffer {
+    /// An empty buffer, with the address for `IA32_DS_AREA`.
+    pub fn new(hardware: &impl Hardware, pebs: Pebs, sources: &'static Encoding) -> Option<(Self, u64)> {
+        let store = hardware.debug_store(STORE_WORDS)?;
+        let aligned = store.get(store.as_ptr().addr().wrapping_neg() % 64 / 8..)?;
+        let (area, words) = aligned.split_first_chunk().filter(|_| store.len() >= STORE_WORDS)?;
+        let mut buffer =
+            Self { area, words, pebs, sources, layout: Layout::default(), header: 0, longest: 0 };
+        area[BASE].store(buffer.address(0), Relaxed);
+        area[INDEX].store(buffer.address(0), Relaxed);
+        area[MAXIMUM].store(buffer.address(words.len()), Relaxed);
+        buffer.configure(Layout::default());
+        Some((buffer, area.as_ptr().expose_provenance() as u64))
+    }
+
+    #[inline]
+    fn address(&self, word: usize) -> u64 {
+        (self.words.as_ptr().expose_provenance() + 8 * word) as u64
+    }
+
+    #[inline]
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// Prepares the buffer, which must be empty, for other records.
+    pub fn configure(&mut self, layout: Layout) {
+        let fixed_size = self.pebs.format == 3;
+        self.layout = layout;
+        self.header = if fixed_size { 0 } else { header_of(layout.groups) };
+        self.longest = if fixed_size { FORMAT_3_WORDS } else { (self.header >> 48) as usize / 8 };
+        let threshold = if !layout.urgent {
+            // Every counter may write one more record before the interrupt arrives.
+            (self.words.len() / self.longest - self.pebs.counters.len() as usize) * self.longest
+        } else if fixed_size || layout.detailed == layout.counters {
+            self.longest
+        } else {
+            BASIC_WORDS
+        };
+        self.area[THRESHOLD].store(self.address(threshold), Relaxed);
+    }
+
+    /// Sets what the CPU loads into `counter` after each record.
+    #[inline]
+    pub fn set_reload(&self, counter: Counter, value: u64) {
+        let general_slots = if self.pebs.format >= 5 { 32 } else { 8 };
+        let slot = counter.number() as usize + if counter.is_fixed() { general_slots } else { 0 };
+        self.area[(RELOAD + slot) % AREA_WORDS].store(value, Relaxed);
+    }
+
+    /// Takes the records out, and rewinds. They stay valid until a PEBS counter runs again.
+    #[inline(always)]
+    pub fn take(&self) -> Contents {
+        let bytes = self.area[INDEX].load(Relaxed).wrapping_sub(self.address(0)) as usize;
+        self.area[INDEX].store(self.address(0), Relaxed);
+        let written = self.words.get(..bytes / 8).filter(|_| bytes.is_multiple_of(8));
+        Contents {
+            records: Records { rest: written.unwrap_or(&[]), layout: self.layout, header: self.header },
+            full: bytes / 8 + self.longest >= self.words.len(),
+            wild: written.is_none(),
+        }
+    }
+
+    /// How many records, at the least, lie from the malformed one at which `records` ended.
+    #[inline]
+    pub fn unread(&self, records: &Records) -> u64 {
+        if records.rest.is_empty() { 0 } else { records.rest.len().div_ceil(self.longest) as u64 }
+    }
+
+    /// The sample that `record` is for an event that wants `wanted`. It shows no field that was recorded
+    /// for another event's sake.
+    #[inline(always)]
+    pub fn sample<'a>(
+        &self,
+        record: Record,
+        wanted: &Precision,
+        regs: &'a mut [u64; reg::COUNT],
+    ) -> Precise<'a> {
+        let word = |index: usize| record.words.get(index).map_or(0, |word| word.load(Relaxed));
+        let fixed_size = self.header == 0;
+        let (ip, ticks) = if fixed_size { (word(22), word(24)) } else { (word(1), word(3)) };
+        let mut sample =
+            Precise { ip, exact: true, user: ip as i64 >= 0, ticks: Some(ticks), ..Precise::default() };
+        if wanted.groups == 0 {
+            return sample;
+        }
+        if wanted.groups & group::MEMORY != 0 {
+            let memory = if fixed_size { 19 } else { BASIC_WORDS };
+            sample.addr = word(memory);
+            sample.data_src = self.sources.decode(wanted.access, word(memory + 1));
+            let latency = word(memory + 2);
+            let weight = match wanted.access {
+                Access::TimedLoad | Access::TimedStore if self.sources.split_latency => {
+                    latency >> 32 & 0xFFFF | (latency & 0xFFFF) << 32
+                }
+                Access::TimedLoad => latency & 0xFFFF_FFFF,
+                _ => 0,
+            };
+            let retirement = if self.pebs.retire_latency { (word(0) & RETIRE_LATENCY) << 16 } else { 0 };
+            sample.weight = (weight | retirement) & wanted.weight_mask;
+        }
+        if wanted.groups & group::REGISTERS != 0 {
+            let (order, group) = match fixed_size {
+                true => (&FORMAT_3_ORDER, record.words.first_chunk::<REGISTER_WORDS>()),
+                false => (&ADAPTIVE_ORDER, record.words.last_chunk()),
+            };
+            for (number, value) in order.iter().copied().chain(reg::R8..).zip(group.into_iter().flatten()) {
+                regs[number % reg::COUNT] = value.load(Relaxed);
+            }
+            // The record has the instruction after the sampled one.
+            regs[reg::IP] = ip;
+            sample.regs = Some(regs);
+        }
+        sample
+    }
+}

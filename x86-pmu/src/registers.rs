@@ -1,0 +1,222 @@
+//! The PMU's registers, by the names of the Intel SDM (volume 3, "Performance Monitoring", and volume 4),
+//! and the numbering of its counters.
+
+use core::fmt;
+
+/// Addresses of model-specific registers.
+pub mod msr {
+    pub const PMC0: u32 = 0xC1;
+    pub const PERFEVTSEL0: u32 = 0x186;
+    pub const MISC_ENABLE: u32 = 0x1A0;
+    pub const OFFCORE_RSP_0: u32 = 0x1A6;
+    pub const OFFCORE_RSP_1: u32 = 0x1A7;
+    pub const DEBUGCTL: u32 = 0x1D9;
+    pub const FIXED_CTR0: u32 = 0x309;
+    pub const PERF_CAPABILITIES: u32 = 0x345;
+    pub const FIXED_CTR_CTRL: u32 = 0x38D;
+    pub const GLOBAL_STATUS: u32 = 0x38E;
+    pub const GLOBAL_CTRL: u32 = 0x38F;
+    pub const GLOBAL_STATUS_RESET: u32 = 0x390;
+    pub const PEBS_ENABLE: u32 = 0x3F1;
+    pub const PEBS_DATA_CFG: u32 = 0x3F2;
+    pub const PEBS_LD_LAT: u32 = 0x3F6;
+    pub const PEBS_FRONTEND: u32 = 0x3F7;
+    /// The full-width alias of `PMC0`.
+    pub const A_PMC0: u32 = 0x4C1;
+    pub const DS_AREA: u32 = 0x600;
+    /// From version 6 each counter has a block of four registers: the count, then the event select.
+    pub const V6_GP0_CTR: u32 = 0x1900;
+    pub const V6_FIXED0_CTR: u32 = 0x1980;
+}
+
+/// Fields of `IA32_PERFEVTSELx`.
+pub mod select {
+    /// The event and its unit mask: together, the event's code.
+    pub const CODE: u64 = 0xFFFF;
+    pub const USR: u64 = 1 << 16;
+    pub const OS: u64 = 1 << 17;
+    pub const EDGE: u64 = 1 << 18;
+    pub const INT: u64 = 1 << 20;
+    pub const ANY_THREAD: u64 = 1 << 21;
+    pub const ENABLE: u64 = 1 << 22;
+    pub const INVERT: u64 = 1 << 23;
+    pub const CMASK: u64 = 0xFF << 24;
+    pub const ADAPTIVE: u64 = 1 << 34;
+    pub const EQUAL: u64 = 1 << 36;
+    pub const UMASK2: u64 = 0xFF << 40;
+}
+
+/// Fields of `IA32_FIXED_CTR_CTRL` for fixed counter 0. Those of counter `j` are `4 * j` bits higher.
+pub mod fixed {
+    pub const OS: u64 = 1 << 0;
+    pub const USR: u64 = 1 << 1;
+    pub const ANY_THREAD: u64 = 1 << 2;
+    pub const PMI: u64 = 1 << 3;
+    pub const ADAPTIVE: u64 = 1 << 32;
+}
+
+/// Fields of `IA32_PERF_CAPABILITIES`.
+pub mod capabilities {
+    pub const PEBS_FORMAT_SHIFT: u32 = 8;
+    pub const FULL_WIDTH_WRITES: u64 = 1 << 13;
+    pub const PEBS_BASELINE: u64 = 1 << 14;
+    pub const RETIRE_LATENCY: u64 = 1 << 17;
+}
+
+/// The optional groups of an adaptive record, as `MSR_PEBS_DATA_CFG` and the record's header name them.
+pub mod group {
+    pub const MEMORY: u64 = 1 << 0;
+    pub const REGISTERS: u64 = 1 << 1;
+}
+
+/// In `IA32_PERF_GLOBAL_STATUS`: the PEBS index has reached the interrupt threshold.
+pub const STATUS_PEBS_BUFFER: u64 = 1 << 62;
+/// In `IA32_MISC_ENABLE`.
+pub const MISC_PEBS_UNAVAILABLE: u64 = 1 << 12;
+
+/// One counter, by its bit in `IA32_PERF_GLOBAL_CTRL`: general-purpose counter `i` is `i`, and fixed counter
+/// `j` is `32 + j`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counter(u8);
+
+impl Counter {
+    /// The number of this counter among those of its kind.
+    #[inline]
+    pub const fn number(self) -> u32 {
+        self.0 as u32 % 32
+    }
+
+    /// Whether it is a fixed-function counter.
+    #[inline]
+    pub const fn is_fixed(self) -> bool {
+        self.0 >= 32
+    }
+
+    /// The value of ECX with which `rdpmc` reads it.
+    #[inline]
+    pub const fn rdpmc_index(self) -> u32 {
+        self.number() | (self.is_fixed() as u32) << 30
+    }
+
+    /// Its place in a table of 64.
+    #[inline]
+    pub(crate) const fn index(self) -> usize {
+        self.0 as usize % 64
+    }
+
+    #[inline]
+    pub(crate) const fn bit(self) -> u64 {
+        1 << self.index()
+    }
+}
+
+impl fmt::Display for Counter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} counter {}", if self.is_fixed() { "fixed" } else { "general" }, self.number())
+    }
+}
+
+/// A set of counters, with the bits of `IA32_PERF_GLOBAL_CTRL`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters(pub u64);
+
+impl Counters {
+    pub(crate) const NONE: Self = Self(0);
+    pub(crate) const GENERAL: Self = Self::general(0, 31);
+    pub(crate) const ALL: Self = Self(u64::MAX);
+
+    /// General-purpose counters `first` to `last`, both included.
+    pub(crate) const fn general(first: u32, last: u32) -> Self {
+        Self((2 << last) - (1 << first))
+    }
+
+    pub(crate) const fn fixed(number: u32) -> Self {
+        Self(1 << (32 + number))
+    }
+
+    /// How many counters the set holds.
+    #[inline]
+    pub const fn len(self) -> u32 {
+        self.0.count_ones()
+    }
+
+    /// Whether the set holds no counter.
+    #[inline]
+    pub const fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    /// Whether the set holds `counter`.
+    #[inline]
+    pub const fn contains(self, counter: Counter) -> bool {
+        self.0 & counter.bit() != 0
+    }
+
+    /// The counters of the set: the general-purpose ones in order, then the fixed ones.
+    #[inline]
+    pub fn iter(mut self) -> impl Iterator<Item = Counter> {
+        core::iter::from_fn(move || {
+            let counter = self.first()?;
+            self.0 &= self.0 - 1;
+            Some(counter)
+        })
+    }
+
+    #[inline]
+    pub(crate) fn first(self) -> Option<Counter> {
+        (self.0 != 0).then(|| Counter(self.0.trailing_zeros() as u8))
+    }
+}
+
+impl core::ops::BitAnd for Counters {
+    type Output = Self;
+    #[inline]
+    fn bitand(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+}
+
+impl core::ops::BitOr for Counters {
+    type Output = Self;
+    #[inline]
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl core::ops::Sub for Counters {
+    type Output = Self;
+    #[inline]
+    fn sub(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+}
+
+/// As in "general counters 0-3,6 and fixed counter 1".
+impl fmt::Display for Counters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_empty() {
+            return f.write_str("no counter");
+        }
+        let mut joint = "";
+        for (kind, mut bits) in [("general", self.0 & 0xFFFF_FFFF), ("fixed", self.0 >> 32)] {
+            if bits == 0 {
+                continue;
+            }
+            write!(f, "{joint}{kind} counter{}", if bits.is_power_of_two() { "" } else { "s" })?;
+            joint = " and ";
+            let mut separator = ' ';
+            while bits != 0 {
+                let first = bits.trailing_zeros();
+                let last = first + (bits >> first).trailing_ones() - 1;
+                write!(f, "{separator}{first}")?;
+                if last > first {
+                    write!(f, "-{last}")?;
+                }
+                separator = ',';
+                bits &= !Self::general(first, last).0;
+            }
+        }
+        Ok(())
+    }
+}
