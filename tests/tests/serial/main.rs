@@ -1,0 +1,125 @@
+//! A server: one image, booted once, and reached over COM2.
+
+mod rig;
+
+use bareperf_tests::*;
+use rig::Server;
+use std::fs;
+
+const PROMPT: &str = "bareperf> ";
+
+#[test]
+fn a_slow_damaged_line_gives_the_same_samples_as_a_clean_one() {
+    let (server, folder) = (Server::boot(""), scratch());
+    let mut noise = fastrand::Rng::with_seed(1);
+    let data: Vec<u8> = (0..40_000).map(|_| noise.u8(..)).collect();
+    fs::write(folder.path().join("data"), &data).unwrap();
+    // The ring holds a tenth of the profile, so a `record` that waited for the line would lose some.
+    let record = |name: &str| {
+        let words =
+            format!("--add data record -m 16 -d -e mem-loads:upp -c 211 -o {name} -- chase 1M 4K 2000000");
+        let output = server.host(&words).dir(&folder).ok();
+        (output, perf("script -F ip,sym,addr --show-lost-events -i").arg(name).dir(&folder).ok().text())
+    };
+    server.spoil(true);
+    let (first, damaged) = record("damaged");
+    let [up, down] = server.damaged();
+    assert!(up >= 3 && down >= 3, "only {up} and {down} bytes were damaged");
+    server.spoil(false);
+    let (second, clean) = record("clean");
+    assert!(clean.lines().count() >= 2_000_000 / 211 && !clean.contains("LOST"), "{second}");
+    assert!(damaged == clean, "{first}");
+    assert!(first.stderr.contains("sending 1 file") && !second.stderr.contains("sending"), "{first}{second}");
+}
+
+#[test]
+fn pulling_the_line_is_an_error_and_leaves_no_partial_file() {
+    let (server, folder) = (Server::boot(""), scratch());
+    fs::write(folder.path().join("perf.data"), "earlier").unwrap();
+    let endless = || {
+        let before = server.carried();
+        let session =
+            server.host("record -e instructions:u -c 20011 -- loop 1000000000000").dir(&folder).spawn();
+        server.await_carried(before + 5000);
+        session
+    };
+    let assert_failed = |output: Output, message: &str| {
+        assert!(output.status != 0 && output.stderr.contains(message), "{output}");
+        assert_eq!(fs::read(folder.path().join("perf.data")).unwrap(), b"earlier");
+        assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+    };
+
+    // A cable that is pulled just goes quiet.
+    let session = endless();
+    server.cut(true);
+    assert_failed(session.finish(), "has not answered");
+    server.cut(false);
+    assert!(server.host("stat -x, -e branches:u -- loop 1000").ok().count("branches:u") >= 1000);
+
+    // An adapter that is pulled takes its device with it.
+    let session = endless();
+    drop(server);
+    assert_failed(session.finish(), "closed");
+}
+
+#[test]
+fn a_command_can_be_the_line_and_files_go_both_ways() {
+    let (server, folder) = (Server::boot(""), scratch());
+    fs::copy(compile("console.c", &["-static", "-s"]), folder.path().join("console")).unwrap();
+    // Like a BMC's client, it greets its user and keeps some bytes for itself.
+    let client = format!(
+        "echo '[SOL Session operational]'; exec 3<>{0}; cat <&3 & stdbuf -o0 tr -d '~\\021\\023' >&3",
+        server.device()
+    );
+    let host = |words: &str| bareperf("--serial-command").arg(&client).words(words).dir(&folder);
+    let bytes: Vec<u8> = (0..=255).cycle().take(100_000).collect();
+    assert!(host("run ./console copy").stdin(bytes.clone()).ok().stdout == bytes);
+
+    // A file is skipped only while the machine's copy is the host's.
+    fs::write(folder.path().join("a"), "text").unwrap();
+    assert!(host("--add a --get b run ./console meet b b").ok().stderr.contains("sending 1 file, 4 B"));
+    assert_eq!(fs::read(folder.path().join("b")).unwrap(), b"");
+    fs::write(folder.path().join("a"), "TEXT").unwrap();
+    assert!(host("--add a run ./console 0").ok().stderr.contains("sending 1 file, 4 B"));
+    assert!(!host("--add a run ./console 0").ok().stderr.contains("sending"));
+
+    let mut session = host("stat -x, -e instructions:u -- ./console spin").spawn();
+    session.expect("spinning");
+    session.interrupt();
+    assert!(session.finish().count("instructions:u") > 0);
+    host("poweroff").ok();
+    server.await_power_off();
+}
+
+#[test]
+fn a_plain_terminal_gets_clean_text_before_and_after_a_host() {
+    let server = Server::boot("stat -e branches:u -- loop 1000\n");
+    let is_clean = |text: &str| text.replace("\r\n", "").chars().all(|c| c == ' ' || c.is_ascii_graphic());
+    let boot = &server.boot_text;
+    assert!(is_clean(boot) && boot.contains("bareperf> stat -e") && boot.contains("seconds"), "{boot:?}");
+
+    server.send("record -e instructions:u -- loop 1000000000000\r");
+    server.until("000\r\n");
+    server.send("\x03");
+    server.until(PROMPT);
+    server.send("ls\r");
+    let listing = server.until("perf.data") + &server.until(PROMPT);
+    assert!(is_clean(&listing), "{listing:?}");
+
+    server.host("run loop 1").ok();
+    server.send("help\r");
+    let help = server.until("Commands") + &server.until(PROMPT);
+    assert!(help.contains("help\r\n") && is_clean(help.split_once("help\r\n").unwrap().1), "{help:?}");
+
+    // A host that is killed cannot give the line back, so the person takes it.
+    let before = server.carried();
+    let folder = scratch();
+    let host = server.host("record -e instructions:u -c 20011 -- loop 1000000000000").dir(&folder).spawn();
+    server.await_carried(before + 2000);
+    drop(host);
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    server.send("\r\r");
+    server.until(PROMPT);
+    server.send("poweroff\r");
+    server.await_power_off();
+}
