@@ -96,7 +96,7 @@ impl Server {
             .command()
             .args("-nodefaults -no-reboot -machine q35 -m 256 -display none -vga std -accel tcg".split(' '))
             .args("-drive format=raw,file=image -serial null -serial stdio -icount shift=0".split(' '))
-            .args(["-cpu", vpmu::Profile::Icelake.qemu_cpu(), "-plugin"])
+            .args(["-cpu", &vpmu::Profile::Icelake.qemu_cpu(), "-plugin"])
             .arg(format!("file={},profile=icelake", plugin().display()))
             .current_dir(&folder)
             .stdin(Stdio::piped())
