@@ -86,7 +86,7 @@ pub(super) fn start(shell: Waker) -> Option<Arc<dyn Port>> {
     let (chip, irq) = CHOSEN.lock().take()?;
     let (received, unsent) = (VecDeque::with_capacity(RECEIVE_BUFFER), VecDeque::with_capacity(SEND_BUFFER));
     let state = State { chip, received, unsent, last_moved: time::now(), has_interrupted: false };
-    let console = Arc::new(Console(IrqLock::new(state)));
+    let console = Arc::new(Console(IrqLock::new("UART", state)));
     let shared = console.clone();
     let handler = move || {
         let needs_shell = shared.0.with(|state| {
