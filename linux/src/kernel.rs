@@ -157,6 +157,8 @@ pub trait PageTable: Any + Send + Sync {
 pub struct NewThread<'a> {
     /// The state to pass traps to. The kernel drops it when a call returns [`crate::Next::Exit`].
     pub thread: Box<Thread>,
+    /// The thread as the perf core knows it. This crate reports its `exec`, its mappings and its exit.
+    pub task: perf::Task,
     /// Its process.
     pub pid: u32,
     /// Its own id, which is 1,000 or more.

@@ -1,76 +1,58 @@
-//! As much of Linux as ordinary programs need.
+//! As much of Linux as ordinary programs need, for a kernel that has threads and page tables and no more.
+//!
+//! The kernel implements the traits in [`kernel`], makes one [`Linux`], and hands each trap from ring 3 to
+//! that thread's [`Thread`]. The console fills the file tree and starts a [`Program`].
+//!
+//! - `memory`, `fs`, `exec`, `signal`, `process`, `futex` and `clock` are the mechanisms.
+//! - `sys` checks each system call's arguments and applies them; `events` does so for perf events.
+//!
+//! Three rules hold throughout. Nothing that a program does may panic, or grow the heap once memory is short.
+//! Nothing that it can see depends on chance or on the time since boot. And when its run is over, all that
+//! it leaves behind is the files that it wrote.
 
 #![no_std]
 
 extern crate alloc;
 
+mod clock;
+mod errno;
+mod events;
+mod exec;
+mod fs;
+mod futex;
 pub mod kernel;
+mod limits;
+mod memory;
+mod process;
+mod program;
 mod regs;
+mod signal;
 mod stream;
+mod sys;
+mod thread;
+mod wait;
 
-use alloc::{string::String, sync::Arc, vec::Vec};
-use core::task::{Poll, Waker};
+use alloc::{borrow::Cow, collections::BTreeMap, sync::Arc, vec::Vec};
 
-use kernel::{CpuSet, Current, Kernel};
+pub use errno::Errno;
+use errno::{ENOENT, ENOMEM, ENOSPC, Result, require};
+use fs::{Kind, Node, Tree};
+use kernel::Kernel;
+pub use program::{Command, Outcome, Program, SpawnError, Status};
 pub use regs::Regs;
+use spin::Mutex;
 pub use stream::{Closed, Stream};
+pub use thread::{Next, Thread};
 
-/// What the kernel does with a thread next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub enum Next {
-    /// Go back to ring 3 from a system call that changed only `rax`: `sysret` will do.
-    Return,
-    /// Go back to ring 3 with every register as given, which takes `iretq`.
-    Restore,
-    /// The thread has ended: drop its [`Thread`] and never return to ring 3.
-    Exit,
-}
-
-/// The Linux side of one thread. The kernel owns it and passes it every trap from ring 3, with interrupts
-/// on and on the thread's own stack.
-pub struct Thread(());
-
-impl Thread {
-    /// Runs the system call in `regs`, whose number is still in `rax`.
-    #[inline]
-    pub fn syscall(&mut self, _regs: &mut Regs, _current: &mut impl Current) -> Next {
-        Next::Exit
-    }
-
-    /// Handles exception `vector`. For a page fault `address` is CR2.
-    pub fn exception(
-        &mut self,
-        _regs: &mut Regs,
-        _current: &mut dyn Current,
-        _vector: u8,
-        _error_code: u64,
-        _address: u64,
-    ) -> Next {
-        Next::Exit
-    }
-
-    /// Does what a kick asked for. The kernel clears its note of the kick first, and looks again afterwards.
-    pub fn resume(&mut self, _regs: &mut Regs, _current: &mut dyn Current) -> Next {
-        Next::Exit
-    }
-}
-
-/// The file tree and the programs that run in it.
-pub struct Linux(());
-
-/// What to run.
-pub struct Command<'a> {
-    /// The program and its arguments. A name without a slash is looked for in the environment's `PATH`.
-    pub arguments: &'a [&'a [u8]],
-    /// `NAME=value` strings.
-    pub environment: &'a [&'a [u8]],
-    /// The working directory, which is made if it is missing.
-    pub directory: &'a [u8],
-    /// Standard input, output and error.
-    pub streams: [Arc<dyn Stream>; 3],
-    /// The CPUs that the program may use.
-    pub affinity: CpuSet,
+/// The file tree and the programs that run in it. Paths given to it are taken from the root.
+pub struct Linux {
+    kernel: &'static dyn Kernel,
+    perf: &'static dyn perf::Service,
+    tree: Tree,
+    /// The path of each added file, by its path on the host.
+    from_host: Mutex<BTreeMap<Vec<u8>, Vec<u8>>>,
+    /// Which blocks of process ids belong to a run.
+    blocks: Mutex<u64>,
 }
 
 /// A file for [`Linux::add_file`].
@@ -102,126 +84,82 @@ pub struct Entry {
     pub size: u64,
 }
 
-/// A Linux error number. It displays as `strerror` would.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Errno(pub u16);
-
-/// Why a program could not be started. It displays as a whole message.
-#[derive(Debug)]
-pub struct SpawnError(());
-
-impl SpawnError {
-    /// 127 if the program was not found and otherwise 126, as in a shell.
-    pub fn exit_code(&self) -> u8 {
-        126
+impl Entry {
+    fn of(name: Vec<u8>, node: &Node) -> Entry {
+        Entry { name, mode: node.mode(), size: node.size() }
     }
 }
 
 impl Linux {
-    /// Makes the tree with `/tmp`, `/dev`, `/proc` and `/sys`.
-    pub fn new(_kernel: &'static dyn Kernel) -> Arc<Linux> {
-        Arc::new(Linux(()))
+    /// Makes the tree with `/tmp`, `/dev`, `/proc` and `/sys`, which list the PMUs and tracepoints that
+    /// `perf` has by now.
+    pub fn new(kernel: &'static dyn Kernel, perf: &'static dyn perf::Service) -> Arc<Linux> {
+        let tree = Tree::new(kernel);
+        fs::special::populate(&tree, kernel, perf).expect("an empty tree has room for the special files");
+        Arc::new(Linux { kernel, perf, tree, from_host: Mutex::default(), blocks: Mutex::new(0) })
     }
 
-    /// Adds or replaces a file, making its directories. Paths here are taken from the root.
-    pub fn add_file(&self, _path: &[u8], _file: NewFile<'_>) -> Result<(), Errno> {
-        Err(Errno(38))
+    /// Adds or replaces a file, making its directories.
+    pub fn add_file(&self, path: &[u8], file: NewFile<'_>) -> Result<()> {
+        let bytes = match file.contents {
+            Contents::Static(bytes) => Cow::Borrowed(bytes),
+            Contents::Owned(bytes) => Cow::Owned(bytes),
+        };
+        let node = self.tree.regular(bytes, file.mode);
+        node.meta.lock().host_path = file.host_path.map(Vec::from);
+        self.tree.install(path, &node)?;
+        self.from_host
+            .lock()
+            .extend(file.host_path.filter(|&host| host != path).map(|host| (host.into(), path.into())));
+        Ok(())
     }
 
     /// Makes a directory and its parents.
-    pub fn add_directory(&self, _path: &[u8]) -> Result<(), Errno> {
-        Err(Errno(38))
+    pub fn add_directory(&self, path: &[u8]) -> Result<()> {
+        self.tree.make_directories(path).map(drop)
     }
 
     /// Adds or replaces a symbolic link.
-    pub fn add_symlink(&self, _path: &[u8], _target: &[u8]) -> Result<(), Errno> {
-        Err(Errno(38))
+    pub fn add_symlink(&self, path: &[u8], target: &[u8]) -> Result<()> {
+        require(!target.is_empty(), ENOENT)?;
+        self.tree.install(path, &self.tree.node(Kind::Symlink(target.into()), 0o777))
     }
 
     /// Describes `path`, following links.
-    pub fn entry(&self, _path: &[u8]) -> Result<Entry, Errno> {
-        Err(Errno(38))
+    pub fn entry(&self, path: &[u8]) -> Result<Entry> {
+        let name = path.rsplit(|&byte| byte == b'/').find(|name| !name.is_empty()).unwrap_or(path);
+        Ok(Entry::of(name.into(), &*self.tree.get(path)?))
     }
 
     /// The entries of a directory, by name.
-    pub fn list(&self, _path: &[u8]) -> Result<Vec<Entry>, Errno> {
-        Err(Errno(38))
+    pub fn list(&self, path: &[u8]) -> Result<Vec<Entry>> {
+        let children = fs::tree::children(&*self.tree.get(path)?, None, b"", 0, usize::MAX)?;
+        Ok(children.into_iter().map(|(name, node)| Entry::of(name, &node)).collect())
     }
 
     /// Reads from a file at `offset`, and returns fewer bytes than asked only at its end.
-    pub fn read_at(&self, _path: &[u8], _offset: u64, _buffer: &mut [u8]) -> Result<usize, Errno> {
-        Err(Errno(38))
+    pub fn read_at(&self, path: &[u8], offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        Ok(self.tree.get(path)?.data()?.read(offset, buffer))
     }
 
     /// Writes to a file at `offset`.
-    pub fn write_at(&self, _path: &[u8], _offset: u64, _bytes: &[u8]) -> Result<(), Errno> {
-        Err(Errno(38))
+    pub fn write_at(&self, path: &[u8], offset: u64, bytes: &[u8]) -> Result<()> {
+        require(self.tree.get(path)?.data()?.write(offset, bytes)? == bytes.len(), ENOSPC)
     }
 
     /// A whole file, by its path or by the name that MMAP2 records give it. Borrowed where it can be.
-    pub fn read(&self, _path: &[u8]) -> Result<alloc::borrow::Cow<'static, [u8]>, Errno> {
-        Err(Errno(38))
-    }
-
-    /// Loads a program and holds it just before its `exec`, so that events can be opened on it.
-    pub fn spawn(self: &Arc<Self>, _command: Command<'_>) -> Result<Program, SpawnError> {
-        Err(SpawnError(()))
-    }
-}
-
-/// A program and all that it starts. Dropping it kills them.
-pub struct Program(());
-
-impl Program {
-    /// The id of its first process.
-    pub fn pid(&self) -> u32 {
-        1000
-    }
-
-    /// Lets it run.
-    pub fn release(&self) {}
-
-    /// Sends a signal to all its processes, as a terminal would.
-    pub fn signal(&self, _signal: u8) {}
-
-    /// How it ended, once every one of its threads has. The first process's exit kills the others.
-    pub fn poll(&self, _waker: &Waker) -> Poll<Outcome> {
-        Poll::Pending
-    }
-}
-
-/// How a process ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
-    /// It exited with this code.
-    Exited(u8),
-    /// This signal killed it.
-    Killed(u8),
-}
-
-/// How a run ended.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Outcome {
-    /// The status of the first process.
-    pub status: Status,
-    /// Nanoseconds from the release to the first process's end.
-    pub elapsed: u64,
-    /// Nanoseconds that all its threads spent on a CPU.
-    pub cpu_time: u64,
-    /// Lines for the user: each crash with its signal and cause, a limit that was reached, the missing
-    /// system calls.
-    pub notes: Vec<String>,
-}
-
-impl core::fmt::Display for Errno {
-    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-        write!(f, "error {}", self.0)
-    }
-}
-
-impl core::fmt::Display for SpawnError {
-    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-        f.write_str("cannot run programs")
+    pub fn read(&self, path: &[u8]) -> Result<Cow<'static, [u8]>> {
+        let own_path = self.from_host.lock().get(path).cloned();
+        let node = self.tree.get(own_path.as_deref().unwrap_or(path))?;
+        let data = node.data()?;
+        if let Some(bytes) = data.borrowed() {
+            return Ok(bytes.into());
+        }
+        let mut bytes = Vec::new();
+        require(data.size() < self.kernel.available_memory(), ENOMEM)?;
+        bytes.try_reserve_exact(data.size() as usize).map_err(|_| ENOMEM)?;
+        bytes.resize(data.size() as usize, 0);
+        data.read(0, &mut bytes);
+        Ok(bytes.into())
     }
 }

@@ -1,0 +1,89 @@
+//! A run's clocks, and the vDSO that reads them without a system call.
+//!
+//! Every run starts at the same time of the same day, however long the machine has been up, so that a
+//! program that looks at the clock takes the same path each time. The kernel and the vDSO work the time out
+//! from the TSC by the same formula, so they never disagree.
+
+#![allow(unsafe_code)]
+
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::kernel::Kernel;
+
+pub const SECOND: u64 = 1_000_000_000;
+/// When every run begins, and when every file that it finds was written: 2025-01-01 00:00:00 UTC.
+pub const EPOCH: u64 = 1_735_689_600 * SECOND;
+/// The monotonic clock at that moment. Some programs take zero to mean "never".
+const UPTIME: u64 = 100 * SECOND;
+/// What the real-time clock is ahead of the monotonic one.
+pub const REAL_OFFSET: u64 = EPOCH - UPTIME;
+
+/// Where in the vDSO the code finds [`Clock::start`]'s two words.
+pub const VDSO_DATA: usize = 0x2000;
+pub const VDSO_BYTES: usize = 0x2200;
+
+pub struct Clock {
+    kernel: &'static dyn Kernel,
+    mult: u64,
+    first_tick: AtomicU64,
+}
+
+fn ticks() -> u64 {
+    // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
+    unsafe { core::arch::x86_64::_rdtsc() }
+}
+
+impl Clock {
+    pub fn new(kernel: &'static dyn Kernel) -> Clock {
+        Clock { kernel, mult: kernel.machine().tsc_mult, first_tick: AtomicU64::new(ticks()) }
+    }
+
+    /// Makes this moment the start of the run, and returns what the vDSO must be told.
+    pub fn start(&self) -> [u64; 2] {
+        let now = ticks();
+        self.first_tick.store(now, Relaxed);
+        [now, self.mult]
+    }
+
+    pub fn elapsed(&self) -> u64 {
+        let ticks = ticks().saturating_sub(self.first_tick.load(Relaxed));
+        ((u128::from(ticks) * u128::from(self.mult)) >> 32) as u64
+    }
+
+    /// The clock that every deadline in this crate is on.
+    pub fn monotonic(&self) -> u64 {
+        UPTIME + self.elapsed()
+    }
+
+    pub fn real(&self) -> u64 {
+        EPOCH + self.elapsed()
+    }
+
+    /// The deadline that is `span` away.
+    pub fn after(&self, span: u64) -> u64 {
+        self.monotonic().saturating_add(span)
+    }
+
+    /// A deadline on the kernel's clock.
+    pub fn for_kernel(&self, deadline: u64) -> u64 {
+        let left = deadline.saturating_sub(self.monotonic());
+        self.kernel.now().saturating_add(left)
+    }
+}
+
+/// The vDSO: a whole shared object, less the two words at [`VDSO_DATA`].
+pub fn vdso() -> &'static [u8] {
+    unsafe extern "C" {
+        static BAREPERF_VDSO: [u8; VDSO_BYTES];
+    }
+    // SAFETY: the assembly below defines this many constant bytes.
+    unsafe { &BAREPERF_VDSO }
+}
+
+core::arch::global_asm!(
+    include_str!("vdso.s"),
+    data = const VDSO_DATA,
+    bytes = const VDSO_BYTES,
+    uptime = const UPTIME,
+    epoch = const EPOCH,
+);

@@ -1,0 +1,39 @@
+//! Files, all in memory.
+//!
+//! There is one user, who may do anything: permission bits are kept and shown, and matter only to `execve`.
+//!
+//! Locks nest in this order: a descriptor table, a file's position, an address space, a file's data, a
+//! node's metadata. Program memory is never touched under any of them but the first.
+
+mod data;
+mod epoll;
+mod file;
+mod lock;
+mod node;
+mod pipe;
+pub mod special;
+mod standard;
+pub mod tree;
+
+pub use data::Data;
+pub use epoll::{Epoll, Interest};
+pub use file::{Descriptors, File, Slot};
+pub use lock::{Lock, Locks, Owner};
+pub use node::{Device, Kind, Node};
+pub use pipe::{Counter, End, Pipe, Socket};
+pub use standard::Standard;
+pub use tree::{Found, Last, Tree};
+
+/// What a file is ready for.
+#[derive(Clone, Copy, Default)]
+pub struct Readiness {
+    /// `POLL*` bits.
+    pub events: u32,
+    /// Differs after every change to the file.
+    pub changes: u64,
+}
+
+/// `bits` if `condition` holds, and otherwise none.
+pub fn when(condition: bool, bits: u32) -> u32 {
+    if condition { bits } else { 0 }
+}

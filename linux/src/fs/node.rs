@@ -1,0 +1,161 @@
+//! Whatever a path or a descriptor can stand for.
+
+use alloc::{
+    collections::BTreeMap,
+    string::String,
+    sync::{Arc, Weak},
+    vec::Vec,
+};
+
+use linux_raw_sys::general::{S_IFCHR, S_IFDIR, S_IFIFO, S_IFLNK, S_IFREG, S_IFSOCK};
+use spin::{Mutex, MutexGuard};
+
+use super::{Counter, Data, Epoll, Locks, Pipe, Socket, Standard};
+use crate::{
+    clock,
+    errno::{EINVAL, EISDIR, ENOTDIR, Result},
+    events::Event,
+    limits,
+    process::Process,
+};
+
+pub type Entries = BTreeMap<Vec<u8>, Arc<Node>>;
+
+pub type Text = fn(&Process) -> String;
+
+pub struct Node {
+    pub number: u64,
+    pub kind: Kind,
+    pub meta: Mutex<Meta>,
+}
+
+pub enum Kind {
+    Regular(Mutex<Data>),
+    Directory(Mutex<Entries>),
+    Symlink(Vec<u8>),
+    /// A link that leads straight to a node, which depends on who asks.
+    Shortcut(fn(&Process) -> Arc<Node>),
+    /// `/proc/self/fd`, a directory that depends on who asks.
+    Descriptors,
+    /// One entry of [`Kind::Descriptors`].
+    Descriptor(Arc<Node>),
+    /// A read-only file whose text is made when it is opened.
+    Generated(Text),
+    Device(Device),
+    Pipe(Pipe),
+    Socket(Socket),
+    Stream(Standard),
+    Counter(Counter),
+    Epoll(Epoll),
+    Event(Event),
+}
+
+/// The memory devices, each with its minor number.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Device {
+    Null = 3,
+    Zero = 5,
+    Full = 7,
+    Random = 9,
+}
+
+pub struct Meta {
+    pub permissions: u32,
+    pub links: u32,
+    /// Nanoseconds since 1970.
+    pub modified: u64,
+    /// The directory and name under which the node was last entered.
+    pub place: (Weak<Node>, Vec<u8>),
+    pub host_path: Option<Vec<u8>>,
+    /// Part of `/proc` or `/sys`, which programs cannot change.
+    pub sealed: bool,
+    pub locks: Locks,
+}
+
+impl Node {
+    pub fn new(number: u64, kind: Kind, permissions: u32) -> Arc<Node> {
+        let meta = Meta {
+            permissions: permissions & 0o7777,
+            links: 0,
+            modified: clock::EPOCH,
+            place: (Weak::new(), Vec::new()),
+            host_path: None,
+            sealed: false,
+            locks: Locks::default(),
+        };
+        Arc::new(Node { number, kind, meta: Mutex::new(meta) })
+    }
+
+    /// Gives a node outside the tree something to show in place of a path.
+    pub fn labelled(self: Arc<Node>, label: impl Into<Vec<u8>>) -> Arc<Node> {
+        self.meta.lock().place.1 = label.into();
+        self
+    }
+
+    /// The type and permissions, as in `st_mode`.
+    pub fn mode(&self) -> u32 {
+        let format = match &self.kind {
+            Kind::Regular(_) | Kind::Generated(_) => S_IFREG,
+            Kind::Directory(_) | Kind::Descriptors => S_IFDIR,
+            Kind::Symlink(_) | Kind::Shortcut(_) | Kind::Descriptor(_) => S_IFLNK,
+            Kind::Stream(standard) if standard.stream.is_terminal() => S_IFCHR,
+            Kind::Device(_) => S_IFCHR,
+            Kind::Pipe(_) | Kind::Stream(_) => S_IFIFO,
+            Kind::Socket(_) => S_IFSOCK,
+            Kind::Counter(_) | Kind::Epoll(_) | Kind::Event(_) => 0,
+        };
+        format | self.meta.lock().permissions
+    }
+
+    pub fn size(&self) -> u64 {
+        match &self.kind {
+            Kind::Regular(data) => data.lock().size(),
+            Kind::Symlink(target) => target.len() as u64,
+            _ => 0,
+        }
+    }
+
+    pub fn is_directory(&self) -> bool {
+        matches!(self.kind, Kind::Directory(_) | Kind::Descriptors)
+    }
+
+    pub fn is_link(&self) -> bool {
+        matches!(self.kind, Kind::Symlink(_) | Kind::Shortcut(_) | Kind::Descriptor(_))
+    }
+
+    pub fn data(&self) -> Result<MutexGuard<'_, Data>> {
+        match &self.kind {
+            Kind::Regular(data) => Ok(data.lock()),
+            _ => Err(if self.is_directory() { EISDIR } else { EINVAL }),
+        }
+    }
+
+    pub fn entries(&self) -> Result<MutexGuard<'_, Entries>> {
+        match &self.kind {
+            Kind::Directory(entries) => Ok(entries.lock()),
+            _ => Err(ENOTDIR),
+        }
+    }
+
+    pub fn parent(&self) -> Option<Arc<Node>> {
+        self.meta.lock().place.0.upgrade()
+    }
+
+    /// The node's path, or the label of one that never had a path. It stops growing once it is too long
+    /// to be used.
+    pub fn path(&self) -> Vec<u8> {
+        let (mut parent, mut path) = self.meta.lock().place.clone();
+        while let Some(directory) = parent.upgrade().filter(|_| path.len() < limits::PATH) {
+            let meta = directory.meta.lock();
+            path = [&meta.place.1[..], &path].join(&b'/');
+            parent = meta.place.0.clone();
+        }
+        if path.is_empty() { b"/".into() } else { path }
+    }
+
+    /// The name under which a profile's reader will find the file.
+    pub fn profile_path(&self) -> Vec<u8> {
+        let host_path = self.meta.lock().host_path.clone();
+        host_path.unwrap_or_else(|| self.path())
+    }
+}

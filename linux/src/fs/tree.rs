@@ -1,0 +1,267 @@
+//! The file tree: finding a path, and changing what directories hold.
+//!
+//! Lookups lock one directory at a time. Changes also hold one lock for the whole tree, which is what lets a
+//! rename check for loops and touch two directories. Only empty directories are ever removed, so dropping a
+//! node never recurses.
+
+use alloc::{borrow::Cow, collections::BTreeMap, format, sync::Arc, vec::Vec};
+use core::{
+    ops::Bound,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use spin::Mutex;
+
+use super::{Data, Kind, Node, data::has_room, node::Entries};
+use crate::{errno::*, kernel::Kernel, limits, process::Process};
+
+pub struct Tree {
+    pub root: Arc<Node>,
+    kernel: &'static dyn Kernel,
+    numbers: AtomicU64,
+    changing: Mutex<()>,
+}
+
+/// Where a path leads.
+pub struct Found {
+    pub directory: Arc<Node>,
+    /// The last component, which is `.` if the path had none.
+    pub name: Vec<u8>,
+    /// What has that name now.
+    pub node: Option<Arc<Node>>,
+    /// The path ended in a slash.
+    pub wants_directory: bool,
+}
+
+/// What to do with a link that is a path's last component.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Last {
+    Follow,
+    Keep,
+}
+
+impl Found {
+    pub fn existing(&self) -> Result<Arc<Node>> {
+        self.node.clone().ok_or(ENOENT)
+    }
+
+    /// Checks that a program may change this entry.
+    fn check(&self) -> Result<()> {
+        require(self.name != b"." && self.name != b"..", EBUSY)?;
+        let meta = self.directory.meta.lock();
+        require(!meta.sealed, EROFS)?;
+        require(meta.links > 0, ENOENT)
+    }
+
+    fn current(&self) -> Result<Option<Arc<Node>>> {
+        self.check()?;
+        Ok(self.directory.entries()?.get(&self.name).cloned())
+    }
+}
+
+impl Tree {
+    pub fn new(kernel: &'static dyn Kernel) -> Tree {
+        let root = Node::new(1, Kind::Directory(Mutex::default()), 0o755);
+        root.meta.lock().links = 1;
+        Tree { root, kernel, numbers: AtomicU64::new(2), changing: Mutex::new(()) }
+    }
+
+    /// A node that is not in the tree yet.
+    pub fn node(&self, kind: Kind, permissions: u32) -> Arc<Node> {
+        Node::new(self.numbers.fetch_add(1, Relaxed), kind, permissions)
+    }
+
+    pub fn regular(&self, bytes: Cow<'static, [u8]>, permissions: u32) -> Arc<Node> {
+        self.node(Kind::Regular(Mutex::new(Data::new(self.kernel, bytes))), permissions)
+    }
+
+    pub fn directory(&self, permissions: u32) -> Arc<Node> {
+        self.node(Kind::Directory(Mutex::new(BTreeMap::new())), permissions)
+    }
+
+    /// Walks `path` from `start`. `viewer` is the process that `/proc/self` means.
+    pub fn find(
+        &self,
+        start: &Arc<Node>,
+        path: &[u8],
+        last: Last,
+        viewer: Option<&Process>,
+    ) -> Result<Found> {
+        require(!path.is_empty(), ENOENT)?;
+        require(path.len() < limits::PATH, ENAMETOOLONG)?;
+        let (mut directory, mut rest, mut at, mut links) = (start.clone(), Cow::Borrowed(path), 0, 0);
+        loop {
+            if at == 0 && rest.starts_with(b"/") {
+                directory = self.root.clone();
+            }
+            let slashes = |from: usize| from + rest[from..].iter().take_while(|&&byte| byte == b'/').count();
+            let begin = slashes(at);
+            let end = begin + rest[begin..].iter().take_while(|&&byte| byte != b'/').count();
+            let name = if begin == end { b"." } else { &rest[begin..end] };
+            let (is_last, wants_directory) = (slashes(end) == rest.len(), end < rest.len());
+            let mut node = child(&directory, name, viewer)?;
+            let follow = wants_directory || last == Last::Follow;
+            if let Some(link) = node.clone().filter(|node| follow && node.is_link()) {
+                links += 1;
+                require(links <= limits::LINKS, ELOOP)?;
+                if let Kind::Symlink(target) = &link.kind {
+                    (rest, at) = ([target, &rest[end..]].concat().into(), 0);
+                    continue;
+                }
+                node = target(&link, viewer);
+            }
+            require(!wants_directory || node.as_ref().is_none_or(|node| node.is_directory()), ENOTDIR)?;
+            if is_last {
+                return Ok(Found { directory, name: name.into(), node, wants_directory });
+            }
+            (directory, at) = (node.ok_or(ENOENT)?, end);
+        }
+    }
+
+    /// The node at a path from the root.
+    pub fn get(&self, path: &[u8]) -> Result<Arc<Node>> {
+        self.find(&self.root, path, Last::Follow, None)?.existing()
+    }
+
+    /// Gives `node` a name that nothing has.
+    pub fn link(&self, at: &Found, node: &Arc<Node>) -> Result<()> {
+        let _changing = self.changing.lock();
+        require(at.node.is_none() && at.current()?.is_none(), EEXIST)?;
+        require(!at.wants_directory || node.is_directory(), ENOENT)?;
+        require(has_room(self.kernel), ENOSPC)?;
+        enter(&at.directory, &at.name, node)
+    }
+
+    pub fn unlink(&self, at: &Found, directory: bool) -> Result<()> {
+        let _changing = self.changing.lock();
+        let node = at.current()?.ok_or(ENOENT)?;
+        check_replaceable(&node, directory)?;
+        at.directory.entries()?.remove(&at.name);
+        node.meta.lock().links -= 1;
+        Ok(())
+    }
+
+    pub fn rename(&self, from: &Found, to: &Found, may_replace: bool) -> Result<()> {
+        let _changing = self.changing.lock();
+        let node = from.current()?.ok_or(ENOENT)?;
+        require(!node.meta.lock().sealed, EROFS)?;
+        require(!to.wants_directory || node.is_directory(), ENOTDIR)?;
+        let mut above = core::iter::successors(Some(to.directory.clone()), |node| node.parent());
+        require(!above.any(|ancestor| Arc::ptr_eq(&ancestor, &node)), EINVAL)?;
+        if let Some(old) = to.current()? {
+            require(may_replace, EEXIST)?;
+            if Arc::ptr_eq(&old, &node) {
+                return Ok(());
+            }
+            check_replaceable(&old, node.is_directory())?;
+        }
+        enter(&to.directory, &to.name, &node)?;
+        from.directory.entries()?.remove(&from.name);
+        node.meta.lock().links -= 1;
+        Ok(())
+    }
+
+    /// Makes the directory at a path from the root, with its parents.
+    pub fn make_directories(&self, path: &[u8]) -> Result<Arc<Node>> {
+        let mut directory = self.root.clone();
+        for name in path.split(|&byte| byte == b'/').filter(|name| !name.is_empty()) {
+            let _changing = self.changing.lock();
+            let found = self.find(&directory, name, Last::Follow, None)?;
+            directory = match found.node {
+                Some(node) => node,
+                None => {
+                    let node = self.directory(0o755);
+                    enter(&found.directory, &found.name, &node)?;
+                    node
+                }
+            };
+        }
+        require(directory.is_directory(), ENOTDIR)?;
+        Ok(directory)
+    }
+
+    /// Puts `node` at a path from the root, making its directories and replacing any file there.
+    pub fn install(&self, path: &[u8], node: &Arc<Node>) -> Result<()> {
+        let (parents, name) =
+            path.split_at(path.iter().rposition(|&byte| byte == b'/').map_or(0, |at| at + 1));
+        let directory = self.make_directories(parents)?;
+        let _changing = self.changing.lock();
+        let found = self.find(&directory, name, Last::Keep, None)?;
+        require(found.node.is_none_or(|old| !old.is_directory()), EISDIR)?;
+        enter(&directory, name, node)
+    }
+}
+
+/// Where a link other than a symbolic one leads.
+pub fn target(link: &Node, viewer: Option<&Process>) -> Option<Arc<Node>> {
+    match &link.kind {
+        Kind::Shortcut(to) => viewer.map(to),
+        Kind::Descriptor(node) => Some(node.clone()),
+        _ => None,
+    }
+}
+
+/// A directory's entries without `.` and `..`: of those whose names sort after `after`, the first `most`
+/// beyond the first `skip`.
+pub fn children(
+    directory: &Node,
+    viewer: Option<&Process>,
+    after: &[u8],
+    skip: usize,
+    most: usize,
+) -> Result<Vec<(Vec<u8>, Arc<Node>)>> {
+    let part = |entries: &Entries| {
+        let later = entries.range::<[u8], _>((Bound::Excluded(after), Bound::Unbounded));
+        later.skip(skip).take(most).map(|(name, node)| (name.clone(), node.clone())).collect()
+    };
+    if let Kind::Descriptors = directory.kind {
+        let open = viewer.map(|process| process.files.lock().open()).unwrap_or_default();
+        return Ok(part(
+            &open.iter().map(|(fd, file)| (format!("{fd}").into(), descriptor(&file.node))).collect(),
+        ));
+    }
+    Ok(part(&*directory.entries()?))
+}
+
+fn child(directory: &Arc<Node>, name: &[u8], viewer: Option<&Process>) -> Result<Option<Arc<Node>>> {
+    require(directory.is_directory(), ENOTDIR)?;
+    require(name.len() <= limits::NAME, ENAMETOOLONG)?;
+    let number = || str::from_utf8(name).ok()?.parse::<u32>().ok();
+    Ok(match (name, &directory.kind) {
+        (b".", _) => Some(directory.clone()),
+        (b"..", _) => Some(directory.parent().unwrap_or_else(|| directory.clone())),
+        (_, Kind::Descriptors) => {
+            let file =
+                viewer.zip(number()).and_then(|(process, fd)| process.files.lock().get(fd).ok().cloned());
+            file.map(|file| descriptor(&file.node))
+        }
+        _ => {
+            let own =
+                viewer.is_some_and(|process| number() == Some(process.pid)) && directory.path() == b"/proc";
+            directory.entries()?.get(if own { &b"self"[..] } else { name }).cloned()
+        }
+    })
+}
+
+fn descriptor(node: &Arc<Node>) -> Arc<Node> {
+    Node::new(node.number, Kind::Descriptor(node.clone()), 0o700)
+}
+
+fn check_replaceable(old: &Node, by_directory: bool) -> Result<()> {
+    match by_directory {
+        true => require(old.entries()?.is_empty(), ENOTEMPTY),
+        false => require(!old.is_directory(), EISDIR),
+    }
+}
+
+fn enter(directory: &Arc<Node>, name: &[u8], node: &Arc<Node>) -> Result<()> {
+    let sealed = directory.meta.lock().sealed;
+    let replaced = directory.entries()?.insert(name.into(), node.clone());
+    if let Some(old) = replaced {
+        old.meta.lock().links -= 1;
+    }
+    let mut meta = node.meta.lock();
+    (meta.links, meta.sealed) = (meta.links + 1, sealed);
+    meta.place = (Arc::downgrade(directory), name.into());
+    Ok(())
+}

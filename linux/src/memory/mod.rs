@@ -1,0 +1,369 @@
+//! Address spaces.
+//!
+//! A [`Space`] holds the truth: its areas, and a counted reference to the frame of each page in use. The
+//! kernel's page table is only a cache of that, filled by faults, so any part of it can be thrown away.
+//! A private page whose frame has another holder (a forked relative, or a file) is mapped read-only and
+//! copied on the first write. A frame is always unmapped before its reference is dropped.
+
+mod areas;
+mod frame;
+
+use alloc::{collections::BTreeMap, sync::Arc, vec::Vec};
+use core::{ops::Range, ptr::NonNull};
+
+pub use areas::{Area, Areas, Backing};
+pub use frame::Frame;
+use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
+use spin::Mutex;
+
+use crate::{
+    errno::{EACCES, EEXIST, EFAULT, EINVAL, ENOMEM, Result, require},
+    kernel::{Kernel, OutOfMemory, PageSize, PageTable, Rights, USER_END},
+    limits,
+};
+
+pub const PAGE: u64 = PageSize::Small.bytes();
+/// Nothing is mapped below this, so that a null pointer faults.
+pub const LOWEST: u64 = 0x1_0000;
+/// The main thread's stack ends here.
+pub const STACK_TOP: u64 = USER_END;
+/// Mappings go downwards from here, which leaves the stack room for its largest size and a gap.
+const MAPPINGS_TOP: u64 = (STACK_TOP - 2 * limits::STACK.1) & !(PageSize::Huge.bytes() - 1);
+pub const ANYWHERE: Range<u64> = LOWEST..MAPPINGS_TOP;
+/// A generous figure for the heap that one page's or one area's bookkeeping takes.
+const BOOKKEEPING: u64 = 192;
+
+/// Small pages that a program may map although another part of the kernel owns them.
+///
+/// # Safety
+/// Each page returned may be shown to the program, and lives as long as `self`.
+#[allow(unsafe_code)]
+pub unsafe trait Foreign: Send + Sync {
+    /// The kernel address of page `index`, and whether the program may write to it.
+    fn page(&self, index: u64) -> Option<(NonNull<u8>, bool)>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+    Execute,
+}
+
+/// Why an access cannot be made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Unmapped,
+    Denied,
+    PastEndOfFile,
+    OutOfMemory,
+}
+
+impl From<OutOfMemory> for Fault {
+    fn from(_: OutOfMemory) -> Fault {
+        Fault::OutOfMemory
+    }
+}
+
+/// Where a new area goes.
+pub enum Place {
+    /// At its own start, in place of whatever is there.
+    Replacing,
+    /// At its own start, which must be free.
+    Exactly,
+    /// At its own start if that is free, and otherwise as high in this range as it fits.
+    Within(Range<u64>),
+}
+
+pub struct Space {
+    pub table: Arc<dyn PageTable>,
+    kernel: &'static dyn Kernel,
+    map: Mutex<Map>,
+}
+
+#[derive(Clone, Default)]
+struct Map {
+    areas: Areas,
+    frames: BTreeMap<u64, Arc<Frame>>,
+    /// From where the break began to where it is.
+    heap: Range<u64>,
+}
+
+/// The pages of `length` bytes from `start`, if a program can have them.
+pub fn pages(start: u64, length: u64) -> Option<Range<u64>> {
+    let end = start.checked_add(length)?.checked_next_multiple_of(PAGE)?;
+    (start.is_multiple_of(PAGE) && end <= USER_END).then_some(start..end)
+}
+
+impl Space {
+    pub fn new(kernel: &'static dyn Kernel) -> Result<Space, OutOfMemory> {
+        Ok(Space { table: kernel.new_page_table()?, kernel, map: Mutex::default() })
+    }
+
+    /// A copy for a child. As on Linux, the rings of perf events are left out.
+    pub fn fork(&self) -> Result<Space, OutOfMemory> {
+        let child = Space::new(self.kernel)?;
+        let map = self.map.lock();
+        self.afford((map.frames.len() + map.areas.len()) as u64 * BOOKKEEPING)?;
+        self.table.write_protect(0, USER_END);
+        let mut copy = map.clone();
+        for ring in map.areas.iter().filter(|area| matches!(area.backing, Backing::Foreign(_))) {
+            copy.areas.remove(&(ring.start..ring.end));
+        }
+        *child.map.lock() = copy;
+        Ok(child)
+    }
+
+    /// Looks at the areas.
+    pub fn areas<T>(&self, look: impl FnOnce(&Areas) -> T) -> T {
+        look(&self.map.lock().areas)
+    }
+
+    /// The bytes of memory in use.
+    pub fn resident(&self) -> u64 {
+        self.map.lock().frames.values().map(|frame| frame.size().bytes()).sum()
+    }
+
+    /// Adds an area and returns it as placed. Large pages are taken at once, so that a lack of them is an
+    /// error here and not a crash later.
+    pub fn map(&self, mut area: Area, place: Place) -> Result<Area> {
+        let (length, step) = (area.end - area.start, area.page.bytes());
+        let mut large = Vec::new();
+        if area.page != PageSize::Small {
+            self.afford(length)?;
+            for _ in 0..length / step {
+                large.push(Frame::zeroed(self.kernel, area.page)?);
+            }
+        }
+        let mut map = self.map.lock();
+        require(map.areas.len() < limits::MAPPINGS, ENOMEM)?;
+        self.afford(BOOKKEEPING)?;
+        let asked = area.start..area.end;
+        let possible = asked.start >= LOWEST && asked.end <= USER_END && asked.start.is_multiple_of(step);
+        match place {
+            Place::Within(_) if possible && map.areas.is_free(&asked) => {}
+            Place::Within(range) => {
+                area.start = map.areas.find_room(range, length, step).ok_or(ENOMEM)?;
+                area.end = area.start + length;
+            }
+            _ if !possible => return Err(EINVAL),
+            Place::Exactly => require(map.areas.is_free(&asked), EEXIST)?,
+            Place::Replacing => self.remove(&mut map, &asked)?,
+        }
+        map.frames.extend((area.start..area.end).step_by(step as usize).zip(large));
+        map.areas.insert(area.clone());
+        Ok(area)
+    }
+
+    pub fn unmap(&self, range: &Range<u64>) -> Result<()> {
+        self.remove(&mut self.map.lock(), range)
+    }
+
+    /// Changes the protection of `range`, and returns the areas that have become executable.
+    pub fn protect(&self, range: &Range<u64>, protection: u32) -> Result<Vec<Area>> {
+        let mut map = self.map.lock();
+        require(map.areas.covers(range), ENOMEM)?;
+        require(
+            protection & PROT_WRITE == 0 || map.areas.overlapping(range).all(|area| area.may_write),
+            EACCES,
+        )?;
+        map.areas.check_cut(range)?;
+        self.afford(BOOKKEEPING)?;
+        let mut executable = Vec::new();
+        for area in map.areas.remove(range) {
+            let lost = area.protection & !protection;
+            if lost & (PROT_READ | PROT_EXEC) != 0 || (protection == 0 && lost != 0) {
+                self.table.unmap(area.start, area.end);
+            } else if lost != 0 {
+                self.table.write_protect(area.start, area.end);
+            }
+            let changed = Area { protection, ..area.clone() };
+            if changed.is_executable() && !area.is_executable() {
+                executable.push(changed.clone());
+            }
+            map.areas.insert(changed);
+        }
+        Ok(executable)
+    }
+
+    /// Forgets what private pages in `range` hold: they read as their backing again.
+    pub fn discard(&self, range: &Range<u64>) -> Result<()> {
+        let mut map = self.map.lock();
+        require(map.areas.covers(range), ENOMEM)?;
+        map.areas.check_cut(range)?;
+        let private: Vec<Area> = map
+            .areas
+            .overlapping(range)
+            .filter(|area| !area.shared)
+            .map(|area| area.clipped(range))
+            .collect();
+        for area in private {
+            self.take_frames(&mut map, &(area.start..area.end));
+        }
+        Ok(())
+    }
+
+    /// Gives the pages of `old`, which lie in one area, a new `length`. They move to `target` if there is
+    /// one, and otherwise only if they must and `may_move`.
+    pub fn remap(&self, old: &Range<u64>, length: u64, target: Option<u64>, may_move: bool) -> Result<Area> {
+        let mut map = self.map.lock();
+        let mut area = map.areas.at(old.start).filter(|area| old.end <= area.end).ok_or(EFAULT)?.clipped(old);
+        require(area.page == PageSize::Small && !matches!(area.backing, Backing::Foreign(_)), EINVAL)?;
+        map.areas.check_cut(old)?;
+        self.afford(BOOKKEEPING)?;
+        let fits = pages(old.start, length).is_some_and(|new| map.areas.is_free(&(old.end..new.end)));
+        let start = match target {
+            Some(start) => {
+                let new = pages(start, length).filter(|new| new.end <= old.start || old.end <= new.start);
+                self.remove(&mut map, &new.filter(|_| start >= LOWEST).ok_or(EINVAL)?)?;
+                start
+            }
+            None if fits => old.start,
+            None => map.areas.find_room(ANYWHERE, length, PAGE).filter(|_| may_move).ok_or(ENOMEM)?,
+        };
+        let kept = old.start..old.end.min(old.start + length);
+        self.take_frames(&mut map, &(kept.end..old.end));
+        if start != old.start {
+            let moved = self.take_frames(&mut map, &kept);
+            map.frames.extend(moved.into_iter().map(|(address, frame)| (address - old.start + start, frame)));
+        }
+        map.areas.remove(old);
+        (area.start, area.end) = (start, start + length);
+        map.areas.insert(area.clone());
+        Ok(area)
+    }
+
+    pub fn start_heap(&self, start: u64) {
+        self.map.lock().heap = start..start;
+    }
+
+    /// Moves the break if it can, and returns where it then is.
+    pub fn set_break(&self, wanted: u64) -> u64 {
+        let mut map = self.map.lock();
+        let Range { start, end } = map.heap;
+        if wanted < start || wanted > MAPPINGS_TOP || wanted.saturating_sub(end) > self.kernel.total_memory()
+        {
+            return end;
+        }
+        let (old, new) = (end.next_multiple_of(PAGE), wanted.next_multiple_of(PAGE));
+        if new > old && map.areas.is_free(&(old..new)) {
+            map.areas.insert(Area::zeroed(old..new, "[heap]"));
+        } else if new > old || self.remove(&mut map, &(new..old)).is_err() {
+            return end;
+        }
+        map.heap.end = wanted;
+        wanted
+    }
+
+    /// Lets the main thread's stack reach `size` bytes, if nothing is in the way.
+    pub fn grow_stack(&self, size: u64) {
+        let mut map = self.map.lock();
+        let start = STACK_TOP - size.min(limits::STACK.1).next_multiple_of(PAGE);
+        let Some(lowest) = map.areas.iter().find(|area| area.end > start) else { return };
+        if matches!(lowest.backing, Backing::Zero("[stack]")) && start < lowest.start {
+            let more = Area { start, end: lowest.start, ..lowest.clone() };
+            map.areas.insert(more);
+        }
+    }
+
+    /// Makes `access` to `address` possible, or says why it is not.
+    #[allow(unsafe_code)]
+    pub fn fault(&self, address: u64, access: Access) -> Result<(), Fault> {
+        let mut guard = self.map.lock();
+        let Map { areas, frames, .. } = &mut *guard;
+        let area = areas.at(address).ok_or(Fault::Unmapped)?;
+        let needed = match access {
+            Access::Read => PROT_READ | PROT_WRITE | PROT_EXEC,
+            Access::Write => PROT_WRITE,
+            Access::Execute => PROT_EXEC,
+        };
+        if area.protection & needed == 0 {
+            return Err(Fault::Denied);
+        }
+        let page = address & !(area.page.bytes() - 1);
+        let (frame, writable) = if let Backing::Foreign(owner) = &area.backing {
+            let found = owner.page((area.offset + (page - area.start)) / PAGE);
+            found.filter(|&(_, writable)| writable || access != Access::Write).ok_or(Fault::Denied)?
+        } else {
+            let frame = self.frame(area, frames, page, access == Access::Write)?;
+            (frame.start(), area.shared || Arc::strong_count(frame) == 1)
+        };
+        let rights =
+            Rights { write: writable && area.protection & PROT_WRITE != 0, execute: area.is_executable() };
+        // SAFETY: `frames` or the area keeps the frame alive, and each is unmapped before it is let go.
+        Ok(unsafe { self.table.map(page, frame, area.page, rights) }?)
+    }
+
+    /// Stores into mapped memory whatever its protection, as a loader must. The space need not be in use.
+    pub fn store(&self, mut address: u64, mut bytes: &[u8]) -> Result<(), Fault> {
+        let mut guard = self.map.lock();
+        let Map { areas, frames, .. } = &mut *guard;
+        while !bytes.is_empty() {
+            let area = areas.at(address).ok_or(Fault::Unmapped)?;
+            let offset = address % area.page.bytes();
+            let (now, later) = bytes.split_at(bytes.len().min((area.page.bytes() - offset) as usize));
+            self.frame(area, frames, address - offset, true)?.write(offset as usize, now);
+            (address, bytes) = (address + now.len() as u64, later);
+        }
+        Ok(())
+    }
+
+    /// A name for the byte at `address` that is the same in every process that shares it.
+    pub fn identify(&self, address: u64) -> Result<(usize, u64), Fault> {
+        let mut guard = self.map.lock();
+        let Map { areas, frames, .. } = &mut *guard;
+        let area = areas.at(address).ok_or(Fault::Unmapped)?;
+        if !area.shared || matches!(area.backing, Backing::Foreign(_)) {
+            return Ok((core::ptr::from_ref(self).addr(), address));
+        }
+        let offset = address % area.page.bytes();
+        Ok((self.frame(area, frames, address - offset, false)?.start().addr().get(), offset))
+    }
+
+    /// The frame of `page`: made if it is missing, and if it is private and to be written, ours alone.
+    fn frame<'a>(
+        &self,
+        area: &Area,
+        frames: &'a mut BTreeMap<u64, Arc<Frame>>,
+        page: u64,
+        write: bool,
+    ) -> Result<&'a Arc<Frame>, Fault> {
+        use alloc::collections::btree_map::Entry;
+        let frame = match (frames.entry(page), &area.backing) {
+            (Entry::Occupied(known), _) => known.into_mut(),
+            (Entry::Vacant(slot), Backing::File(node)) => {
+                let index = (area.offset + (page - area.start)) / PAGE;
+                let mut data = node.data().map_err(|_| Fault::PastEndOfFile)?;
+                slot.insert(data.page(index, area.shared && area.may_write)?)
+            }
+            (Entry::Vacant(slot), _) => slot.insert(Frame::zeroed(self.kernel, area.page)?),
+        };
+        if write && !area.shared && Arc::strong_count(frame) > 1 {
+            let copy = frame.duplicate()?;
+            self.table.unmap(page, page + area.page.bytes());
+            *frame = copy;
+        }
+        Ok(frame)
+    }
+
+    fn remove(&self, map: &mut Map, range: &Range<u64>) -> Result<()> {
+        if !map.areas.is_free(range) {
+            map.areas.check_cut(range)?;
+            self.take_frames(map, range);
+            map.areas.remove(range);
+        }
+        Ok(())
+    }
+
+    /// Unmaps `range` and hands over its frames.
+    fn take_frames(&self, map: &mut Map, range: &Range<u64>) -> Vec<(u64, Arc<Frame>)> {
+        if !range.is_empty() {
+            self.table.unmap(range.start, range.end);
+        }
+        map.frames.extract_if(range.clone(), |_, _| true).collect()
+    }
+
+    fn afford(&self, bytes: u64) -> Result<(), OutOfMemory> {
+        if bytes <= self.kernel.available_memory() { Ok(()) } else { Err(OutOfMemory) }
+    }
+}

@@ -1,0 +1,309 @@
+//! A run: one program and every process that descends from it.
+//!
+//! A run is a small world with its own process ids, clock, random bytes and futexes. Its processes can see
+//! and signal only each other, and none outlives the first.
+
+use alloc::{
+    collections::{BTreeMap, BTreeSet},
+    format,
+    string::String,
+    sync::Arc,
+    vec::Vec,
+};
+use core::task::{Poll, Waker};
+
+use linux_raw_sys::general::*;
+use spin::Mutex;
+use syscalls::Sysno;
+
+use super::Process;
+use crate::{
+    Linux, Outcome, Status,
+    clock::{self, Clock},
+    errno::*,
+    fs::Node,
+    futex::Futexes,
+    kernel::{Kernel, Machine},
+    limits,
+    signal::Info,
+    wait::Waiters,
+};
+
+/// The first run's ids start here, and each run beside it gets the next block of [`IDS`].
+const FIRST_ID: u32 = 1000;
+const IDS: u32 = 0x1_0000;
+/// The parent of the first process and of orphans. It is no process, and reaps at once.
+pub const INIT: u32 = 1;
+/// The most notes, and the most missing calls, that a run keeps.
+const NOTES: usize = 16;
+
+pub struct Run {
+    pub linux: Arc<Linux>,
+    pub kernel: &'static dyn Kernel,
+    pub machine: Machine,
+    pub clock: Clock,
+    pub vdso: Arc<Node>,
+    pub futexes: Futexes,
+    /// The id of the first process.
+    pub first: u32,
+    /// Taken before any process's state.
+    pub table: Mutex<Table>,
+    random: Mutex<u64>,
+    log: Mutex<Log>,
+}
+
+#[derive(Default)]
+pub struct Table {
+    pub processes: BTreeMap<u32, Relative>,
+    /// Those who wait for a child.
+    pub waiters: Waiters,
+    /// The ids of the threads that still exist.
+    seats: BTreeSet<u32>,
+    last_id: u32,
+    /// The first process's status and the time it took, once it has ended.
+    result: Option<(Status, u64)>,
+    killed: bool,
+    cpu_time: u64,
+    watchers: Waiters,
+}
+
+/// A process's place in its family.
+pub struct Relative {
+    pub process: Arc<Process>,
+    pub parent: u32,
+    pub group: u32,
+    pub session: u32,
+    pub exit_signal: u32,
+    /// It runs in its parent's memory, and the parent waits for that to end.
+    pub borrowing: bool,
+    /// What `wait4` has yet to report.
+    pub news: Option<Change>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Change {
+    Ended(Status),
+    Stopped(u8),
+    Continued,
+}
+
+#[derive(Default)]
+struct Log {
+    notes: Vec<String>,
+    missing: BTreeSet<u64>,
+}
+
+/// A thread's id. The run is over when the last one is dropped.
+pub struct Seat {
+    run: Arc<Run>,
+    pub id: u32,
+}
+
+impl Run {
+    /// A new run and the seat of its first thread, unless there are too many runs.
+    pub fn new(linux: &Arc<Linux>) -> Option<(Arc<Run>, Seat)> {
+        let mut blocks = linux.blocks.lock();
+        let block = blocks.trailing_ones();
+        if block >= limits::RUNS {
+            return None;
+        }
+        *blocks |= 1 << block;
+        let (kernel, first) = (linux.kernel, FIRST_ID + block * IDS);
+        let run = Arc::new(Run {
+            linux: linux.clone(),
+            kernel,
+            machine: kernel.machine(),
+            clock: Clock::new(kernel),
+            vdso: linux.tree.regular(clock::vdso().into(), 0o555).labelled("[vdso]"),
+            futexes: Futexes::default(),
+            first,
+            table: Mutex::new(Table { last_id: first, seats: [first].into(), ..Table::default() }),
+            random: Mutex::new(0),
+            log: Mutex::default(),
+        });
+        Some((run.clone(), Seat { run, id: first }))
+    }
+
+    /// The same bytes in every run: SplitMix64 from zero.
+    pub fn fill_random(&self, buffer: &mut [u8]) {
+        let mut state = self.random.lock();
+        for chunk in buffer.chunks_mut(8) {
+            *state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
+            let mixed = (*state ^ *state >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+            let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+            chunk.copy_from_slice(&(mixed ^ mixed >> 31).to_le_bytes()[..chunk.len()]);
+        }
+    }
+
+    /// An id for a new thread. A program at the limit would most likely try for ever, so it is ended.
+    pub fn seat(self: &Arc<Run>) -> Result<Seat> {
+        let mut table = self.table.lock();
+        let zombies = table.processes.values().filter(|relative| relative.is_zombie()).count();
+        if table.seats.len() + zombies >= limits::THREADS {
+            drop(table);
+            self.abort(format!(
+                "the program was ended: it reached the limit of {} threads and processes",
+                limits::THREADS
+            ));
+            return Err(EAGAIN);
+        }
+        let mut ids = (table.last_id + 1..self.first + IDS).chain(self.first + 1..);
+        let id =
+            ids.find(|id| !table.seats.contains(id) && !table.processes.contains_key(id)).ok_or(EAGAIN)?;
+        table.last_id = id;
+        table.seats.insert(id);
+        Ok(Seat { run: self.clone(), id })
+    }
+
+    /// Enters a new process, whose first thread has not started.
+    pub fn adopt(&self, process: &Arc<Process>, parent: u32, exit_signal: u32, borrowing: bool) {
+        let mut table = self.table.lock();
+        let own = (process.pid, process.pid);
+        let (group, session) =
+            table.processes.get(&parent).map_or(own, |parent| (parent.group, parent.session));
+        let relative =
+            Relative { process: process.clone(), parent, group, session, exit_signal, borrowing, news: None };
+        table.processes.insert(process.pid, relative);
+        if table.killed {
+            process.end(Status::Killed(SIGKILL as u8));
+        }
+    }
+
+    /// The process that has the thread or process id `id`.
+    pub fn owner(&self, id: u32) -> Result<Arc<Process>> {
+        let table = self.table.lock();
+        let mut all = table.processes.values().map(|relative| &relative.process);
+        let own = table.processes.get(&id).map(|relative| &relative.process);
+        own.or_else(|| all.find(|process| process.state.lock().members.contains_key(&id)))
+            .cloned()
+            .ok_or(ESRCH)
+    }
+
+    /// Lets a parent that waits in `vfork` go on.
+    pub fn return_memory(&self, pid: u32) {
+        let mut table = self.table.lock();
+        if let Some(relative) = table.processes.get_mut(&pid) {
+            relative.borrowing = false;
+        }
+        table.waiters.wake();
+    }
+
+    /// Tells a process's parent what has become of it.
+    pub fn report(&self, process: &Process, change: Change) {
+        let mut table = self.table.lock();
+        let Some(relative) = table.processes.get_mut(&process.pid) else { return };
+        let ended = matches!(change, Change::Ended(_));
+        relative.news = Some(change);
+        relative.borrowing &= !ended;
+        let (parent, signal) = (relative.parent, if ended { relative.exit_signal } else { SIGCHLD });
+        let mut reap = true;
+        if let Some(parent) = table.processes.get(&parent) {
+            let mut state = parent.process.state.lock();
+            let action = state.signals.action(SIGCHLD);
+            reap = action.ignores() || action.has(SA_NOCLDWAIT);
+            if signal != 0 && (ended || !action.has(SA_NOCLDSTOP)) {
+                _ = state.send(None, Info::child(signal, process.pid, change));
+            }
+        }
+        if let Change::Ended(status) = change {
+            table.cpu_time += process.state.lock().cpu_time();
+            table.processes.retain(|&pid, relative| {
+                let orphan = relative.parent == process.pid;
+                relative.parent = if orphan { INIT } else { relative.parent };
+                !(orphan && relative.is_zombie() || reap && pid == process.pid)
+            });
+            if process.pid == self.first {
+                table.result = Some((status, self.clock.elapsed()));
+                table.kill();
+            }
+        }
+        table.waiters.wake();
+    }
+
+    /// Ends every process, and says why unless the run is ending already.
+    pub fn abort(&self, why: String) {
+        let mut table = self.table.lock();
+        if !table.killed {
+            self.note(why);
+        }
+        table.kill();
+    }
+
+    /// The total and free memory that programs are told of. Both are rounded, so that what a program does
+    /// with them does not hang on a few pages.
+    pub fn memory(&self) -> (u64, u64) {
+        let total = self.kernel.total_memory().next_multiple_of(64 << 20);
+        (total, self.kernel.available_memory() / (total / 16) * (total / 16))
+    }
+
+    pub fn out_of_memory(&self) {
+        let total = self.memory().0 >> 20;
+        self.abort(format!("the program was ended: out of memory (the machine has {total} MiB)"));
+    }
+
+    /// Keeps a line to show after the run.
+    pub fn note(&self, line: String) {
+        let notes = &mut self.log.lock().notes;
+        if notes.len() < NOTES && !notes.contains(&line) {
+            notes.push(line);
+        }
+    }
+
+    pub fn note_missing(&self, number: u64) {
+        let missing = &mut self.log.lock().missing;
+        if missing.len() < NOTES {
+            missing.insert(number);
+        }
+    }
+
+    pub fn outcome(&self, waker: &Waker) -> Poll<Outcome> {
+        let mut table = self.table.lock();
+        let (Some((status, elapsed)), true) = (table.result, table.seats.is_empty()) else {
+            table.watchers.enrol(waker);
+            return Poll::Pending;
+        };
+        let log = self.log.lock();
+        let mut notes = log.notes.clone();
+        if !log.missing.is_empty() {
+            let name = |&number: &u64| {
+                Sysno::new(number as usize).map_or(format!("{number}"), |call| call.name().into())
+            };
+            let names: Vec<String> = log.missing.iter().map(name).collect();
+            notes.push(format!("system calls that are missing here returned ENOSYS: {}", names.join(", ")));
+        }
+        Poll::Ready(Outcome { status, elapsed, cpu_time: table.cpu_time, notes })
+    }
+}
+
+impl Table {
+    pub fn kill(&mut self) {
+        self.killed = true;
+        for relative in self.processes.values() {
+            relative.process.end(Status::Killed(SIGKILL as u8));
+        }
+    }
+
+    pub fn relative(&mut self, pid: u32) -> Result<&mut Relative> {
+        self.processes.get_mut(&pid).ok_or(ESRCH)
+    }
+}
+
+impl Relative {
+    pub fn is_zombie(&self) -> bool {
+        matches!(self.news, Some(Change::Ended(_)))
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut table = self.run.table.lock();
+        table.seats.remove(&self.id);
+        if table.seats.is_empty() {
+            // Processes point back at the run, and waiters at their threads.
+            table.processes.clear();
+            table.waiters.wake();
+            *self.run.linux.blocks.lock() &= !(1 << ((self.run.first - FIRST_ID) / IDS));
+            table.watchers.wake();
+        }
+    }
+}

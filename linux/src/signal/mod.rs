@@ -1,0 +1,253 @@
+//! Signals: what is pending for whom, and what each will do.
+//!
+//! Sending only queues and kicks. The thread that takes a signal does the rest, in [`deliver`].
+
+mod deliver;
+mod fault;
+mod frame;
+mod timers;
+
+use alloc::{sync::Weak, vec::Vec};
+
+pub use frame::{AltStack, Vector, frame_size};
+use linux_raw_sys::general::*;
+pub use timers::{Timer, Timers};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use crate::{
+    Status,
+    clock::Clock,
+    errno::{EAGAIN, Result},
+    events::Overflows,
+    limits,
+    process::{Change, State},
+};
+
+pub const LAST: u32 = 64;
+pub const UNBLOCKABLE: u64 = bit(SIGKILL) | bit(SIGSTOP);
+const STOPS: u64 = bit(SIGSTOP) | bit(SIGTSTP) | bit(SIGTTIN) | bit(SIGTTOU);
+const HARMLESS: u64 = bit(SIGCHLD) | bit(SIGCONT) | bit(SIGURG) | bit(SIGWINCH);
+
+/// A signal's place in a mask.
+pub const fn bit(signal: u32) -> u64 {
+    1 << (signal - 1)
+}
+
+/// The kernel's `struct sigaction`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct Action {
+    handler: u64,
+    flags: u64,
+    restorer: u64,
+    mask: u64,
+}
+
+impl Action {
+    fn is_default(&self) -> bool {
+        self.handler == 0
+    }
+
+    pub fn ignores(&self) -> bool {
+        self.handler == 1
+    }
+
+    pub fn has(&self, flag: u32) -> bool {
+        self.flags & u64::from(flag) != 0
+    }
+
+    fn does_nothing(&self, signal: u32) -> bool {
+        self.ignores() || self.is_default() && bit(signal) & HARMLESS != 0
+    }
+}
+
+/// `siginfo_t`.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct Info {
+    pub signal: u32,
+    errno: u32,
+    code: i32,
+    padding: u32,
+    /// Their meaning depends on the signal and the code.
+    fields: [u64; 14],
+}
+
+impl Info {
+    pub fn new(signal: u32, code: i32, fields: [u64; 2]) -> Info {
+        let mut info = Info { signal, code, ..Info::new_zeroed() };
+        info.fields[..2].copy_from_slice(&fields);
+        info
+    }
+
+    /// A signal that process `pid` sent with `kill`.
+    pub fn user(signal: u32, pid: u32) -> Info {
+        Info::new(signal, SI_USER as i32, [pid.into(), 0])
+    }
+
+    pub fn child(signal: u32, pid: u32, change: Change) -> Info {
+        let (code, status) = match change {
+            Change::Ended(Status::Exited(code)) => (CLD_EXITED, code),
+            Change::Ended(Status::Killed(signal)) => (CLD_KILLED, signal),
+            Change::Stopped(signal) => (CLD_STOPPED, signal),
+            Change::Continued => (CLD_CONTINUED, SIGCONT as u8),
+        };
+        Info::new(signal, code as i32, [pid.into(), status.into()])
+    }
+}
+
+#[derive(Default)]
+struct Queue(Vec<Info>);
+
+impl Queue {
+    fn mask(&self) -> u64 {
+        self.0.iter().fold(0, |mask, info| mask | bit(info.signal))
+    }
+
+    /// Takes the oldest of the lowest-numbered signals in `mask`.
+    fn take(&mut self, mask: u64) -> Option<Info> {
+        let lowest = (self.mask() & mask).trailing_zeros() + 1;
+        self.0.iter().position(|info| info.signal == lowest).map(|index| self.0.remove(index))
+    }
+}
+
+/// One thread's part.
+#[derive(Default)]
+pub struct Mailbox {
+    pub blocked: u64,
+    /// Blocked signals that it is waiting for in `sigtimedwait`.
+    pub awaited: u64,
+    queue: Queue,
+}
+
+impl Mailbox {
+    pub fn blocking(blocked: u64) -> Mailbox {
+        Mailbox { blocked, ..Mailbox::default() }
+    }
+}
+
+/// The process's part.
+#[derive(Default)]
+pub struct Signals {
+    /// By signal number, as far as any has been set.
+    actions: Vec<Action>,
+    queue: Queue,
+    /// The perf events that signal this process. They fire in interrupts, where nothing can be queued.
+    pub overflows: Vec<Weak<Overflows>>,
+}
+
+impl Signals {
+    pub fn action(&self, signal: u32) -> Action {
+        self.actions.get(signal as usize).copied().unwrap_or_default()
+    }
+
+    pub fn for_child(&self) -> Signals {
+        Signals { actions: self.actions.clone(), ..Signals::default() }
+    }
+
+    pub fn forget_handlers(&mut self) {
+        for action in &mut self.actions {
+            *action = Action { handler: action.ignores().into(), ..Action::default() };
+        }
+    }
+}
+
+impl State {
+    pub fn set_action(&mut self, signal: u32, action: Action) {
+        let actions = &mut self.signals.actions;
+        actions.resize(actions.len().max(signal as usize + 1), Action::default());
+        actions[signal as usize] = action;
+        if action.does_nothing(signal) {
+            self.discard(bit(signal));
+        }
+    }
+
+    /// Sends a signal, numbered from 1 to [`LAST`], to one thread or to whichever will take it.
+    pub fn send(&mut self, tid: Option<u32>, info: Info) -> Result<()> {
+        let signal = info.signal;
+        if signal == SIGKILL {
+            self.end(Status::Killed(SIGKILL as u8));
+            return Ok(());
+        } else if signal == SIGCONT {
+            self.discard(STOPS);
+            self.stopped = false;
+            self.kick_all();
+        }
+        let mut chosen = self.members.iter().filter(|(id, _)| tid.is_none_or(|tid| tid == **id));
+        let blocked = chosen.any(|(_, member)| member.mailbox.blocked & bit(signal) != 0);
+        let needless = !blocked && self.signals.action(signal).does_nothing(signal);
+        let queue = match tid {
+            Some(tid) => &mut self.member(tid)?.mailbox.queue,
+            None => &mut self.signals.queue,
+        };
+        if needless || signal < SIGRTMIN && queue.mask() & bit(signal) != 0 {
+            return Ok(());
+        }
+        if signal >= SIGRTMIN && queue.0.len() >= limits::SIGNALS || queue.0.try_reserve(1).is_err() {
+            return Err(EAGAIN);
+        }
+        queue.0.push(info);
+        match tid {
+            Some(tid) => self.member(tid)?.handle.kick(),
+            None => self.kick_takers(bit(signal)),
+        }
+        Ok(())
+    }
+
+    /// The signals that wait for thread `tid` or for the process.
+    pub fn pending(&self, tid: u32) -> u64 {
+        self.signals.queue.mask() | self.members.get(&tid).map_or(0, |member| member.mailbox.queue.mask())
+    }
+
+    pub fn take(&mut self, tid: u32, mask: u64) -> Option<Info> {
+        self.member(tid).ok()?.mailbox.queue.take(mask).or_else(|| self.signals.queue.take(mask))
+    }
+
+    pub fn blocked(&self, tid: u32) -> u64 {
+        self.members.get(&tid).map_or(0, |member| member.mailbox.blocked)
+    }
+
+    /// Sets a thread's mask, and sees that whatever is pending still finds a taker.
+    pub fn set_blocked(&mut self, tid: u32, mask: u64) {
+        let pending = self.pending(tid);
+        let Ok(member) = self.member(tid) else { return };
+        member.mailbox.blocked = mask & !UNBLOCKABLE;
+        if pending & !mask != 0 {
+            member.handle.kick();
+        }
+        self.kick_takers(self.signals.queue.mask() & mask);
+    }
+
+    /// Hands a departed thread's duties to those that remain.
+    pub fn pass_on(&mut self, clock: &Clock) {
+        self.kick_takers(self.signals.queue.mask());
+        self.run_timers(clock);
+    }
+
+    /// Queues the signals of the timers that are due and the events that have overflowed.
+    pub fn gather(&mut self, clock: &Clock) {
+        self.run_timers(clock);
+        self.signals.overflows.retain(|source| source.strong_count() > 0);
+        let sources: Vec<_> = self.signals.overflows.iter().filter_map(Weak::upgrade).collect();
+        for source in sources {
+            source.drain(|tid, info| _ = self.send(tid, info));
+        }
+    }
+
+    fn kick_takers(&self, mut signals: u64) {
+        for member in self.members.values() {
+            let takes = signals & (!member.mailbox.blocked | member.mailbox.awaited);
+            if takes != 0 {
+                member.handle.kick();
+            }
+            signals &= !takes;
+        }
+    }
+
+    fn discard(&mut self, mask: u64) {
+        let threads = self.members.values_mut().map(|member| &mut member.mailbox.queue);
+        for queue in threads.chain([&mut self.signals.queue]) {
+            queue.0.retain(|info| bit(info.signal) & mask == 0);
+        }
+    }
+}
