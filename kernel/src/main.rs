@@ -10,12 +10,16 @@ mod board;
 mod boot;
 mod cpu;
 mod log;
+mod machine;
 mod mem;
+mod pmu;
 mod program;
 mod sched;
+mod selftest;
 mod symbols;
 mod sync;
 mod time;
+mod tracepoints;
 mod trap;
 
 use sched::Running;

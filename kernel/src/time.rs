@@ -4,7 +4,8 @@
 //! is waiting for, and is stopped when there is nothing.
 
 use crate::cpu::{self, Cpu, apic};
-use crate::sync::{IrqLock, IrqsOff};
+use crate::sync::{self, IrqLock};
+use perf::IrqsOff;
 use alloc::collections::BTreeMap;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use core::task::Waker;
@@ -18,7 +19,8 @@ static TIMER_MULT: AtomicU64 = AtomicU64::new(0);
 
 /// Starts the clock, given the rates of the TSC and of the APIC timer.
 pub fn init(tsc_hz: u64, timer_hz: u64) {
-    TSC_MULT.store((SECOND << 32) / tsc_hz, Relaxed);
+    // The last bit stays clear, so that the user page's 32-bit multiplier gives the very same time.
+    TSC_MULT.store(((SECOND << 32) / tsc_hz) & !1, Relaxed);
     TIMER_MULT.store(((u128::from(timer_hz) << 32) / u128::from(SECOND)) as u64, Relaxed);
 }
 
@@ -70,7 +72,7 @@ impl Timer {
         let never = || AtomicU64::new(NEVER);
         Self {
             deadlines: [never(), never()],
-            alarms: IrqLock::new(BTreeMap::new()),
+            alarms: IrqLock::new("alarms", BTreeMap::new()),
             first_alarm: never(),
             armed: never(),
         }
@@ -143,7 +145,7 @@ impl Alarm {
     }
 
     fn change(&self, edit: impl FnOnce(&mut BTreeMap<(u64, u64), Waker>) -> Option<Waker>) {
-        let (off, timer) = (IrqsOff::new(), &self.cpu.timer);
+        let (off, timer) = (sync::IrqsOff::new(), &self.cpu.timer);
         let _removed = timer.alarms.with(|alarms| {
             let removed = edit(alarms);
             timer.note_first(alarms);

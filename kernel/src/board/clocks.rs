@@ -14,8 +14,12 @@ const PM_TIMER_MASK: u32 = 0xff_ffff;
 /// Every wait for a counter to move gives up after this many reads.
 const PATIENCE: usize = 10_000;
 
-/// The TSC's rate in hertz, and where it came from.
-pub static TSC: Once<(u64, &str)> = Once::new();
+static TSC: Once<(u64, &str)> = Once::new();
+
+/// The TSC's rate in hertz, and where that figure came from.
+pub fn tsc() -> (u64, &'static str) {
+    TSC.get().copied().unwrap_or_default()
+}
 
 /// A counter's value, and the TSC at the moment that it took it.
 #[derive(Clone, Copy)]

@@ -8,7 +8,7 @@ const COMMAND: u8 = 4;
 const IO_MEMORY_AND_BUS_MASTER: u32 = 7;
 
 /// The address and data ports work as a pair.
-static PORTS: IrqLock<(Port<u32>, Port<u32>)> = IrqLock::new((Port::new(0xcf8), Port::new(0xcfc)));
+static PORTS: IrqLock<(Port<u32>, Port<u32>)> = IrqLock::new("PCI", (Port::new(0xcf8), Port::new(0xcfc)));
 
 /// One function of a device: its bus, device and function numbers.
 #[derive(Clone, Copy, Debug)]

@@ -5,7 +5,8 @@
 
 use super::{Cpu, apic};
 use crate::mem::stack;
-use crate::sync::IrqsOff;
+use crate::sync;
+use perf::IrqsOff;
 use core::hint::spin_loop;
 use core::ptr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -26,7 +27,7 @@ pub struct Mailbox(AtomicPtr<Letter<'static>>);
 /// For another CPU the caller's interrupts must be on, or two CPUs could wait for each other.
 pub fn run_on(cpu: &Cpu, work: &mut (dyn FnMut(&IrqsOff) + Send)) {
     if ptr::eq(cpu, super::this()) {
-        return work(&IrqsOff::new());
+        return work(&sync::IrqsOff::new());
     }
     assert!(x86_64::instructions::interrupts::are_enabled(), "calling another CPU with interrupts off");
     let letter = Letter { work, done: AtomicBool::new(false) };

@@ -13,9 +13,9 @@ pub mod vector;
 
 use crate::mem::paging::{OutOfMemory, Root};
 use crate::mem::stack::{Kind, Stack};
-use crate::{sched, time};
+use crate::{pmu, sched, time};
 use alloc::boxed::Box;
-use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Acquire, Ordering::Relaxed, Ordering::Release};
+use core::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering::Acquire, Ordering::Relaxed, Ordering::Release};
 use linux::kernel::CpuSet;
 use raw_cpuid::{CpuId, TopologyType, cpuid};
 use spin::Once;
@@ -40,6 +40,8 @@ pub struct Cpu {
     pub root: AtomicU64,
     /// See [`crate::mem::stack::forget_freed`].
     pub stacks_freed: AtomicU64,
+    /// Null until the perf core has added this CPU.
+    perf: AtomicPtr<perf::Cpu<pmu::Kernel>>,
     pub counts: Counts,
     pub mailbox: call::Mailbox,
     pub queue: sched::Queue,
@@ -75,8 +77,9 @@ impl Count {
 #[derive(Default)]
 pub struct Counts {
     pub interrupts: Count,
+    /// The interrupts among those that only came to read these counts.
+    pub enquiries: Count,
     pub nmis: Count,
-    pub unclaimed_nmis: Count,
     pub recovered_faults: Count,
 }
 
@@ -122,6 +125,7 @@ impl Cpu {
             topology: Once::new(),
             root: AtomicU64::new(Root::kernel().address()),
             stacks_freed: AtomicU64::new(0),
+            perf: AtomicPtr::default(),
             counts: Counts::default(),
             mailbox: call::Mailbox::default(),
             queue: sched::Queue::new(index)?,
@@ -142,6 +146,17 @@ impl Cpu {
         self.topology.call_once(|| Topology::read(self.apic_id));
         CPUS[self.index].call_once(|| self);
         ONLINE.store(self.index + 1, Release);
+    }
+
+    /// The perf core's state for this CPU.
+    #[inline(always)]
+    pub fn perf(&self) -> Option<&'static perf::Cpu<pmu::Kernel>> {
+        // SAFETY: the pointer is null, or came from `set_perf`.
+        unsafe { self.perf.load(Acquire).as_ref() }
+    }
+
+    pub fn set_perf(&self, state: &'static perf::Cpu<pmu::Kernel>) {
+        self.perf.store(core::ptr::from_ref(state).cast_mut(), Release);
     }
 
     /// Loads the page tables of the thread that is running, or is about to.

@@ -20,7 +20,7 @@ use x86_64::structures::DescriptorTablePointer;
 use x86_64::structures::gdt::{Descriptor, GlobalDescriptorTable, SegmentSelector};
 use x86_64::structures::tss::TaskStateSegment;
 
-const KERNEL_CS: u16 = 0x10;
+pub const KERNEL_CS: u16 = 0x10;
 const KERNEL_SS: u16 = 0x18;
 const TSS: u16 = 0x38;
 
@@ -145,9 +145,16 @@ impl Tables {
         );
     }
 
+    /// The top of the stack that the CPU switches to for this kind of trap, if there is one.
+    pub fn trap_stack(&self, kind: Kind) -> Option<u64> {
+        // SAFETY: these fields never change after `new`.
+        let tops = unsafe { (*self.tss.get()).interrupt_stack_table };
+        IST.iter().position(|&slot| slot == kind).map(|slot| tops[slot].as_u64())
+    }
+
     /// Sets where a trap from ring 3 puts its frame.
     #[inline]
-    pub fn set_thread_stack(&self, top: u64, _: &crate::sync::IrqsOff) {
+    pub fn set_thread_stack(&self, top: u64, _: &perf::IrqsOff) {
         // SAFETY: the CPU reads this field only when it leaves ring 3, and it is in ring 0.
         unsafe { (*self.tss.get()).privilege_stack_table[0] = VirtAddr::new_unsafe(top) };
     }

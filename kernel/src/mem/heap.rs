@@ -16,7 +16,7 @@ const BULK_FRAMES: u64 = 256;
 struct Allocator(IrqLock<Heap>);
 
 #[global_allocator]
-static HEAP: Allocator = Allocator(IrqLock::new(Heap::empty()));
+static HEAP: Allocator = Allocator(IrqLock::new("heap", Heap::empty()));
 
 fn frame_count(bytes: usize) -> u64 {
     (bytes as u64).div_ceil(PAGE)

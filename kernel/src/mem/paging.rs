@@ -52,7 +52,7 @@ pub struct Root(u64);
 
 static KERNEL_ROOT: AtomicU64 = AtomicU64::new(0);
 /// Held to change the upper half. It keeps the next free address of the device area.
-static KERNEL_TABLES: IrqLock<u64> = IrqLock::new(DEVICE_AREA);
+static KERNEL_TABLES: IrqLock<u64> = IrqLock::new("kernel tables", DEVICE_AREA);
 
 impl Root {
     /// The tree with no program in it.

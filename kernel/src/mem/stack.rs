@@ -50,7 +50,7 @@ impl Kind {
 }
 
 /// The frames of each live stack, by its top.
-static STACKS: IrqLock<BTreeMap<u64, u64>> = IrqLock::new(BTreeMap::new());
+static STACKS: IrqLock<BTreeMap<u64, u64>> = IrqLock::new("stacks", BTreeMap::new());
 static RETIRED_DEPTH: [AtomicU64; Kind::ALL.len()] = [const { AtomicU64::new(0) }; Kind::ALL.len()];
 /// Counts freed stacks; see [`forget_freed`].
 static FREED: AtomicU64 = AtomicU64::new(0);

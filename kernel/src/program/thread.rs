@@ -4,10 +4,12 @@ use super::space::Space;
 use crate::cpu::{self, apic, recover, vector};
 use crate::mem::paging::Root;
 use crate::mem::stack::Kind;
-use crate::sched::{Identity, Running, Thread};
+use crate::sched::{Running, Thread};
 use crate::sync::IrqLock;
 use crate::time::Alarm;
+use crate::tracepoints::{SysEnter, SysExit};
 use crate::trap;
+use perf::trace;
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::task::Wake;
@@ -53,8 +55,10 @@ pub fn create(new: NewThread<'_>) -> Result<ThreadHandle, OutOfMemory> {
     let owned = Owned { space: Some(new.page_table), vector, fs_base: new.fs_base };
     let start = Start(MaybeUninit::uninit(), (new.regs, new.thread, owned));
     let thread =
-        Thread::new(Identity { pid: new.pid, tid: new.tid }, Kind::Thread, new.affinity, root, start, main)?;
-    Ok(ThreadHandle { thread, alarm: IrqLock::new(None) })
+        Thread::new(Some(new.task), Kind::Thread, new.affinity, root, start, main)?;
+    let tally = cpu::this().queue.current(|creator| creator.interrupts.with(|tally| tally.clone()));
+    thread.interrupts.with(|own| *own = tally);
+    Ok(ThreadHandle { thread, alarm: IrqLock::new("thread alarm", None) })
 }
 
 extern "C" fn main(start: *mut Start) -> ! {
@@ -74,8 +78,11 @@ extern "C" fn main(start: *mut Start) -> ! {
 /// Runs a system call. Returns, with interrupts off, whether `sysret` will do.
 pub extern "C" fn syscall(frame: &mut Frame) -> bool {
     interrupts::enable();
+    let r = &frame.regs;
+    trace!(SysEnter { id: r.orig_rax as i64, args: [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9] });
     let next = frame.linux.syscall(&mut frame.regs, &mut frame.context);
     let only_rax_changed = frame.follow(next);
+    trace!(SysExit { id: frame.regs.orig_rax as i64, ret: frame.regs.rax as i64 });
     frame.prepare_to_return() && only_rax_changed
 }
 

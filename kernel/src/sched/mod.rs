@@ -12,4 +12,4 @@ mod thread;
 pub use queue::{Queue, preferred_cpu, rank_cpus};
 pub use running::Running;
 pub use switch::become_idle;
-pub use thread::{Identity, Thread, spawn};
+pub use thread::{Thread, spawn};

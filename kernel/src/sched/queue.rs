@@ -1,6 +1,6 @@
 //! Each CPU's run queue, and the choice of CPU for a thread.
 
-use super::thread::{Identity, Thread};
+use super::thread::Thread;
 use crate::cpu::{self, Cpu, apic};
 use crate::mem::paging::{OutOfMemory, Root};
 use crate::mem::stack::Kind;
@@ -12,6 +12,8 @@ use alloc::vec::Vec;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use linux::kernel::CpuSet;
+use crate::tracepoints::{PRIORITY, SchedMigrateTask};
+use perf::trace;
 use spin::Once;
 
 const SLICE_NS: u64 = 3_000_000;
@@ -38,13 +40,13 @@ pub(super) enum Reason {
 
 impl Queue {
     pub fn new(cpu: usize) -> Result<Self, OutOfMemory> {
-        let (identity, here) = (Identity { pid: 0, tid: 0 }, CpuSet::from_iter([cpu]));
-        let idle = Thread::new(identity, Kind::Thread, here, Root::kernel(), (), super::switch::idle)?;
+        let here = CpuSet::from_iter([cpu]);
+        let idle = Thread::new(None, Kind::Thread, here, Root::kernel(), (), super::switch::idle)?;
         Ok(Self {
             must_yield: AtomicBool::new(false),
             current: AtomicPtr::new(Arc::into_raw(idle.clone()).cast_mut()),
             idle,
-            waiting: IrqLock::new(VecDeque::new()),
+            waiting: IrqLock::new("run queue", VecDeque::new()),
             load: AtomicUsize::new(0),
         })
     }
@@ -69,7 +71,7 @@ impl Queue {
     }
 
     /// Decides, on this queue's own CPU, how long the running thread may go on.
-    pub fn review(&self, timer: &time::Timer, off: &IrqsOff) {
+    pub fn review(&self, timer: &time::Timer, off: &perf::IrqsOff) {
         match self.waiting.with(|waiting| waiting.front().map(|next| next.is_program())) {
             None => timer.set(Purpose::Slice, None, off),
             // The console goes first, so that it drains rings in time and answers Ctrl-C.
@@ -110,6 +112,10 @@ pub(super) fn place(thread: Arc<Thread>, reason: Reason) {
             None => preferred_cpu(allowed),
         }
     });
+    if let Some(last) = thread.cpu().filter(|&last| last != cpu.index) {
+        let (orig_cpu, dest_cpu) = (last as i32, cpu.index as i32);
+        trace!(SchedMigrateTask { comm: thread.label().0, pid: thread.label().1, prio: PRIORITY, orig_cpu, dest_cpu });
+    }
     cpu.queue.load.fetch_add(1, SeqCst);
     cpu.queue.waiting.with(|waiting| match reason == Reason::Woken && !thread.is_program() {
         true => waiting.push_front(thread),

@@ -7,16 +7,16 @@ use crate::cpu;
 use crate::sync::IrqsOff;
 use crate::time::{self, Alarm};
 use alloc::sync::Arc;
-use core::marker::PhantomData;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::task::Waker;
 use linux::kernel::CpuSet;
+use perf::OnCpu;
 
 /// Each thread has exactly one, and handlers have none. Every way to sleep or move takes it by
 /// `&mut`, so none can be reached while something borrows it.
 pub struct Running {
     thread: Arc<Thread>,
-    not_send: PhantomData<*const ()>,
+    on_cpu: OnCpu,
 }
 
 impl Running {
@@ -32,7 +32,13 @@ impl Running {
             Arc::from_raw(thread)
         };
         x86_64::instructions::interrupts::enable();
-        Self { thread, not_send: PhantomData }
+        // SAFETY: the thread leaves its CPU only through `&mut self`, when nothing borrows the proof.
+        Self { thread, on_cpu: unsafe { OnCpu::new_unchecked() } }
+    }
+
+    /// Proof that the thread stays on this CPU for as long as the borrow lasts.
+    pub fn on_cpu(&self) -> &OnCpu {
+        &self.on_cpu
     }
 
     #[inline]

@@ -7,6 +7,9 @@
 use super::queue::{self, Reason};
 use super::thread::{AWAKE, PARKED, Thread};
 use crate::cpu;
+use crate::pmu::Kernel;
+use crate::tracepoints::{PRIORITY, SchedSwitch};
+use perf::{hooks, trace};
 use crate::mem::stack;
 use crate::sync::IrqsOff;
 use crate::time::{self, Purpose};
@@ -52,6 +55,10 @@ unsafe extern "C" fn swap_stacks(previous: *const Thread, why: Leaving, save: *m
 
 /// Gives this CPU to the next thread in its queue, and returns when the caller has one again.
 pub(super) fn switch(why: Leaving, off: &IrqsOff) {
+    // The token that got the caller here is the proof; this is the check behind it.
+    if let Err(refusal) = hooks::may_sleep::<Kernel>() {
+        panic!("{refusal}");
+    }
     let cpu = cpu::this();
     let queue = &cpu.queue;
     let next = queue.waiting.with(|waiting| waiting.pop_front()).unwrap_or_else(|| queue.idle.clone());
@@ -63,6 +70,21 @@ pub(super) fn switch(why: Leaving, off: &IrqsOff) {
     }
     queue.must_yield.store(false, Relaxed);
     cpu.timer.set(Purpose::Slice, None, off);
+
+    trace!(SchedSwitch {
+        prev_comm: leaving.label().0,
+        prev_pid: leaving.label().1,
+        prev_prio: PRIORITY,
+        prev_state: match why {
+            Leaving::Yield | Leaving::Idle => 0,
+            Leaving::Park => 1,
+            Leaving::Exit => 16,
+        },
+        next_comm: next.label().0,
+        next_pid: next.label().1,
+        next_prio: PRIORITY,
+    });
+    hooks::switch::<Kernel>(off, next.task.as_ref());
 
     let now = time::now();
     leaving.clock(now, false);

@@ -5,6 +5,7 @@ use super::queue;
 use super::{Running, switch};
 use crate::mem::paging::{OutOfMemory, Root};
 use crate::mem::stack::{Kind, Stack};
+use crate::pmu::PERF;
 use crate::sync::IrqLock;
 use crate::time;
 use alloc::boxed::Box;
@@ -13,6 +14,8 @@ use alloc::task::Wake;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 use linux::kernel::CpuSet;
+use perf::trace::Text;
+use perf::{Service, Task};
 
 /// On a CPU or in a queue, and not woken since it last parked.
 pub(super) const AWAKE: u8 = 0;
@@ -26,14 +29,11 @@ pub(super) const NOWHERE: usize = usize::MAX;
 /// Programs' ids start here.
 const FIRST_PROGRAM_ID: u32 = 1000;
 
-/// How a thread appears in profiles.
-pub struct Identity {
-    pub pid: u32,
-    pub tid: u32,
-}
-
 pub struct Thread {
-    pub identity: Identity,
+    /// The thread as the perf core knows it. An idle thread has none.
+    pub task: Option<Task>,
+    /// Counts the interrupts that arrive while it runs. The threads that it creates share it.
+    pub interrupts: IrqLock<Arc<AtomicU64>>,
     /// Set to make a program's thread see to its signals before it next runs in ring 3.
     pub kicked: AtomicBool,
     /// Its page tables.
@@ -57,7 +57,7 @@ impl Thread {
     ///
     /// `state` ends up 8 bytes off a 16-byte boundary, which is where a trap frame must start.
     pub fn new<T>(
-        identity: Identity,
+        task: Option<Task>,
         kind: Kind,
         affinity: CpuSet,
         root: Root,
@@ -76,19 +76,20 @@ impl Thread {
             stack.top_in_direct_map().sub(frame_depth).cast::<switch::Frame>().write(frame);
         }
         Ok(Arc::new(Self {
-            frame_end: if identity.tid >= FIRST_PROGRAM_ID {
+            frame_end: if task.as_ref().is_some_and(|task| task.tid() >= FIRST_PROGRAM_ID) {
                 address + size_of::<linux::Regs>() as u64
             } else {
                 0
             },
-            identity,
+            task,
+            interrupts: IrqLock::new("interrupt tally", Arc::default()),
             kicked: AtomicBool::new(true),
             root: AtomicU64::new(root.address()),
             state: AtomicU8::new(AWAKE),
             cpu: AtomicUsize::new(NOWHERE),
-            affinity: IrqLock::new(affinity),
+            affinity: IrqLock::new("affinity", affinity),
             saved_rsp: AtomicU64::new(stack.top() - frame_depth as u64),
-            stack: IrqLock::new(Some(stack)),
+            stack: IrqLock::new("thread stack", Some(stack)),
             cpu_time: AtomicU64::new(0),
         }))
     }
@@ -96,6 +97,11 @@ impl Thread {
     /// Lets a new thread run. Called once.
     pub fn start(self: &Arc<Self>) {
         queue::place(self.clone(), queue::Reason::Woken);
+    }
+
+    /// Its name and its id, for tracepoints.
+    pub(super) fn label(&self) -> (Text<16>, i32) {
+        self.task.as_ref().map_or((Text::new("swapper"), 0), |task| (task.name(), task.tid() as i32))
     }
 
     /// Whether it belongs to a program, rather than to the kernel.
@@ -144,11 +150,12 @@ pub fn spawn(work: impl FnOnce(&mut Running) + Send + 'static) -> Result<(), Out
         // SAFETY: the thread has just begun, and `Thread::new` put the closure there for it alone.
         let (mut running, work) = unsafe { (Running::begin(), work.read()) };
         work(&mut running);
+        running.thread().task.iter().for_each(|task| PERF.exit(task));
         running.exit()
     }
     static SERIAL: AtomicU32 = AtomicU32::new(0);
     let id = 1 + SERIAL.fetch_add(1, Relaxed) % (FIRST_PROGRAM_ID - 1);
-    let (identity, first_cpu) = (Identity { pid: id, tid: id }, CpuSet::from_iter([0]));
-    Thread::new::<Work>(identity, Kind::Console, first_cpu, Root::kernel(), Box::new(work), main)?.start();
+    let (task, first_cpu) = (Some(PERF.new_task(id, id, b"console")), CpuSet::from_iter([0]));
+    Thread::new::<Work>(task, Kind::Console, first_cpu, Root::kernel(), Box::new(work), main)?.start();
     Ok(())
 }

@@ -14,7 +14,11 @@ mod crash;
 use crate::cpu::{self, Cpu, apic, call, recover};
 use crate::mem::stack;
 use crate::sync::IrqsOff;
-use crate::time::Purpose;
+use crate::pmu::Kernel;
+use crate::time::{self, Purpose};
+use crate::tracepoints::{self, IrqHandlerEntry, IrqHandlerExit, LocalTimerEntry, NmiHandler, PageFaultKernel, PageFaultUser};
+use perf::trace::{Hex, Text, Trace};
+use perf::{InNmi, hooks, trace};
 use crate::{board, program};
 use core::arch::asm;
 use core::mem::offset_of;
@@ -127,61 +131,96 @@ extern "C" fn kernel_trap(regs: &mut Regs, vector: u8) {
         return interrupt(regs, vector);
     }
     with_kernel_gs(regs, |regs| match vector {
-        vectors::PAGE_FAULT => cpu::this().tables.nest_faults(|| recover_or_crash(regs, vector)),
-        vectors::GENERAL_PROTECTION => recover_or_crash(regs, vector),
+        vectors::PAGE_FAULT => cpu::this().tables.nest_faults(|| {
+            // A fatal fault goes first, while CR2 and what is left of the stack are untouched.
+            let (address, resume) = (Hex(Cr2::read_raw()), recover_or_crash(regs, vector));
+            tracepoints::function_entry(kernel_trap as _);
+            trace!(PageFaultKernel { address, ip: Hex(regs.rip), error_code: Hex(regs.orig_rax) });
+            regs.rip = resume;
+        }),
+        vectors::GENERAL_PROTECTION => regs.rip = recover_or_crash(regs, vector),
         // A program's single step, put off by `mov ss` until it had entered the kernel.
         vectors::DEBUG => {}
         _ => crash::fatal_trap(regs, vector),
     });
 }
 
-fn recover_or_crash(regs: &mut Regs, vector: u8) {
-    regs.rip = recover::resume_point(regs.rip).unwrap_or_else(|| crash::fatal_trap(regs, vector));
+/// Where to go on from.
+fn recover_or_crash(regs: &Regs, vector: u8) -> u64 {
+    let resume = recover::resume_point(regs.rip).unwrap_or_else(|| crash::fatal_trap(regs, vector));
     cpu::this().counts.recovered_faults.add_one();
+    resume
 }
 
 extern "C" fn user_trap(frame: &mut program::Frame, vector: u8) {
     match vector {
         vectors::DOUBLE_FAULT | vectors::MACHINE_CHECK => crash::fatal_trap(&frame.regs, vector),
         vectors::TIMER.. => interrupt(&frame.regs, vector),
-        _ => frame.exception(vector, Cr2::read_raw()),
+        vectors::PAGE_FAULT => {
+            let (address, regs) = (Cr2::read_raw(), &frame.regs);
+            tracepoints::function_entry(user_trap as _);
+            trace!(PageFaultUser { address: Hex(address), ip: Hex(regs.rip), error_code: Hex(regs.orig_rax) });
+            hooks::page_fault::<Kernel>(&IrqsOff::new(), regs, address);
+            frame.exception(vector, address);
+        }
+        _ => frame.exception(vector, 0),
     }
     frame.prepare_to_return();
 }
 
 fn interrupt(regs: &Regs, vector: u8) {
-    extern "C" fn serve(_regs: *const (), vector: u8) {
-        let (cpu, off) = (cpu::this(), IrqsOff::new());
-        cpu.counts.interrupts.add_one();
-        if vector == vectors::SPURIOUS {
-            return;
-        }
-        apic::end_of_interrupt();
-        match vector {
-            vectors::TIMER => cpu.timer.expire(&off, |purpose| match purpose {
-                Purpose::Slice => cpu.queue.must_yield.store(true, Relaxed),
-                Purpose::Perf => {}
-            }),
-            vectors::POKE => {
-                call::serve(cpu, &off);
-                cpu.queue.review(&cpu.timer, &off);
-            }
-            _ => board::irq::dispatch(vector),
-        }
+    extern "C" fn on_its_stack(regs: *const (), vector: u8) {
+        // SAFETY: `interrupt` passed its argument, and is still waiting.
+        serve_interrupt(unsafe { &*regs.cast() }, vector, &IrqsOff::new());
     }
     // SAFETY: handlers keep interrupts off, so the interrupt stack is free.
-    unsafe { call_on_stack(core::ptr::from_ref(regs).cast(), vector, cpu::this().interrupt_stack, serve) };
+    unsafe { call_on_stack(core::ptr::from_ref(regs).cast(), vector, cpu::this().interrupt_stack, on_its_stack) };
+}
+
+fn serve_interrupt(regs: &Regs, vector: u8, off: &IrqsOff) {
+    let (cpu, irq) = (cpu::this(), i32::from(vector));
+    cpu.counts.interrupts.add_one();
+    cpu.queue.current(|thread| thread.is_program().then(|| thread.interrupts.with(|tally| tally.fetch_add(1, Relaxed))));
+    if vector == vectors::SPURIOUS {
+        return;
+    }
+    apic::end_of_interrupt();
+    match vector {
+        vectors::TIMER => {
+            trace!(IrqHandlerEntry { irq, name: Text::new("timer") });
+            trace!(LocalTimerEntry { vector: irq });
+            cpu.timer.expire(off, |purpose| match purpose {
+                Purpose::Slice => cpu.queue.must_yield.store(true, Relaxed),
+                Purpose::Perf => hooks::timer::<Kernel>(off, regs),
+            });
+        }
+        vectors::POKE => {
+            trace!(IrqHandlerEntry { irq, name: Text::new("IPI") });
+            call::serve(cpu, off);
+            hooks::deferred::<Kernel>(off);
+            cpu.queue.review(&cpu.timer, off);
+        }
+        _ => {
+            trace!(IrqHandlerEntry { irq, name: Text::new("device") });
+            board::irq::dispatch(vector);
+        }
+    }
+    trace!(IrqHandlerExit { irq, ret: 1 });
 }
 
 extern "C" fn nmi(regs: &mut Regs) {
-    with_kernel_gs(regs, |_regs| {
+    with_kernel_gs(regs, |regs| {
         let cpu = cpu::this();
         // This may have interrupted a #PF that has not read CR2 yet.
         let cr2 = Cr2::read_raw();
         cpu.counts.nmis.add_one();
+        crash::halt_if_crashed();
         cpu.tables.nest_faults(|| {
-            crash::halt_if_crashed();
-            cpu.counts.unclaimed_nmis.add_one();
+            let start = if NmiHandler::is_on() { time::now() } else { 0 };
+            // SAFETY: this is the NMI handler.
+            let handled = hooks::nmi::<Kernel>(&unsafe { InNmi::new_unchecked() }, regs);
+            let handler = Hex(nmi as *const () as u64);
+            trace!(NmiHandler { handler, delta_ns: (time::now() - start) as i64, handled: handled.into() });
         });
         if Cr2::read_raw() != cr2 {
             // SAFETY: CR2 only reports; writing it changes nothing else.

@@ -1,0 +1,39 @@
+//! What the virtual PMU says about itself. This is for labels and for the list of events; the
+//! driver never asks.
+
+use alloc::string::String;
+use perf::Fidelity;
+use raw_cpuid::{CpuId, CpuIdResult, cpuid};
+use spin::Once;
+
+const SIGNATURE_LEAF: u32 = 0x4250_0000;
+const NAME_LEAF: u32 = SIGNATURE_LEAF + 1;
+const EVENT_LEAF: u32 = SIGNATURE_LEAF + 2;
+
+fn text(CpuIdResult { eax, ebx, ecx, edx }: CpuIdResult) -> [u8; 16] {
+    zerocopy::transmute!([eax, ebx, ecx, edx])
+}
+
+/// The virtual PMU's profile, if the PMU is virtual.
+pub fn virtual_profile() -> Option<&'static str> {
+    static PROFILE: Once<Option<String>> = Once::new();
+    let read = || {
+        let in_guest = CpuId::new().get_feature_info().is_some_and(|features| features.has_hypervisor());
+        let is_ours = in_guest && text(cpuid!(SIGNATURE_LEAF, 0)).ends_with(b"bareperfvPMU");
+        is_ours.then(|| String::from_utf8_lossy(&text(cpuid!(NAME_LEAF, 0))).trim_end_matches('\0').into())
+    };
+    PROFILE.call_once(read).as_deref()
+}
+
+/// How true the figures for a raw event are. On a hybrid part, either kind of core may model it.
+pub fn fidelity(code: u64) -> Fidelity {
+    if virtual_profile().is_none() {
+        return Fidelity::Measured;
+    }
+    let answer = cpuid!(EVENT_LEAF, code as u32);
+    match answer.eax.max(answer.ebx) {
+        1 => Fidelity::Exact,
+        2 => Fidelity::Simulated,
+        _ => Fidelity::NotModelled,
+    }
+}
