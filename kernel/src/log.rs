@@ -1,17 +1,14 @@
 //! The kernel's own words: boot stages and the crash report. Needs no lock and no heap.
-#![allow(unsafe_code)]
 
+use crate::{io, pc};
 use core::fmt::{self, Write};
-use x86_64::instructions::port::Port;
 
 struct Everywhere;
 
 impl Write for Everywhere {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        for byte in text.bytes() {
-            // SAFETY: COM1's data register.
-            unsafe { Port::new(0x3f8).write(byte) };
-        }
+        io::uart::write_raw(text.as_bytes());
+        pc::screen::write_raw(text);
         Ok(())
     }
 }

@@ -9,9 +9,11 @@ extern crate alloc;
 mod board;
 mod boot;
 mod cpu;
+mod io;
 mod log;
 mod machine;
 mod mem;
+mod pc;
 mod pmu;
 mod program;
 mod sched;
@@ -22,30 +24,52 @@ mod time;
 mod tracepoints;
 mod trap;
 
+use link::bundle::{self, Bundle};
 use sched::Running;
 
 /// The first CPU, from the loader's hand-over until it has threads.
 fn start(handover: boot::Handover) -> ! {
+    let boot::Handover { usable, rsdp, framebuffer, bundle } = handover;
+    if let Some(framebuffer) = framebuffer {
+        pc::screen::init(framebuffer);
+    }
     log::stage("memory");
-    mem::init(&handover);
-    let low_memory = cpu::smp::find_low_memory(handover.usable);
+    mem::init(usable);
+    let low_memory = cpu::smp::find_low_memory(usable);
     log::stage("ACPI tables");
-    let board = board::discover(handover.rsdp);
+    let board = board::discover(rsdp);
+    let bundle = open_bundle(bundle);
+    io::uart::init(bundle.manifest.settings.console, board.console);
     log::stage("interrupts");
     board::irq::silence();
     cpu::Cpu::new(cpu::apic::init(board.needs_x2apic)).expect("no memory for the first CPU").activate();
     log::stage("clock");
     board::clocks::calibrate();
-    sched::spawn(move |running| first_thread(running, low_memory, handover.bundle))
-        .expect("no memory for a thread");
+    sched::spawn(move |running| first_thread(running, low_memory, bundle)).expect("no memory for a thread");
     sched::become_idle()
 }
 
+/// A machine without a usable bundle still has its console.
+fn open_bundle(bytes: &'static [u8]) -> Bundle<'static> {
+    if bytes.is_empty() {
+        return Bundle::default();
+    }
+    Bundle::parse(bytes).inspect_err(|error| log::line(format_args!("{error}"))).unwrap_or_default()
+}
+
 /// The rest of the boot, which may sleep. This thread goes on to be the console.
-fn first_thread(running: &mut Running, low_memory: Option<u64>, _bundle: &'static [u8]) {
+fn first_thread(running: &mut Running, low_memory: Option<u64>, bundle: Bundle<'static>) {
     log::stage("other CPUs");
     cpu::smp::start_all(&board::board().apic_ids, low_memory, running);
     sched::rank_cpus();
+    log::stage("performance counters");
+    pmu::init(bundle.file(bundle::EVENT_DATA));
+    // The perf core learns which thread is running at a switch, so make one.
+    running.sleep(time::SECOND / 10_000);
     log::stage("console");
-    board::power::off()
+    if let Some(path) = &bundle.manifest.settings.kernel_path {
+        machine::KERNEL_PATH.call_once(|| path.clone());
+    }
+    let linux = linux::Linux::new(&program::Kernel, &pmu::PERF);
+    io::start(running, linux, bundle)
 }

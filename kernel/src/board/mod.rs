@@ -6,4 +6,4 @@ pub mod irq;
 pub mod pci;
 pub mod power;
 
-pub use acpi::{board, discover};
+pub use acpi::{FirmwareConsole, board, discover};

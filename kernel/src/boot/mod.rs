@@ -5,12 +5,10 @@ mod loader;
 mod pvh;
 
 use bootloader_api::info::FrameBuffer;
-use core::ops::Range;
 
 /// What the firmware and the loader found out.
 pub struct Handover<'a> {
-    /// Calls its argument with each range of physical memory that is ours to use.
-    pub usable: &'a dyn Fn(&mut dyn FnMut(Range<u64>)),
+    pub usable: crate::mem::Usable<'a>,
     /// The physical address of ACPI's root pointer.
     pub rsdp: Option<u64>,
     /// The screen, already mapped.

@@ -6,7 +6,6 @@ use crate::mem::paging::{OutOfMemory, Root};
 use crate::mem::{self, PAGE};
 use crate::sched::{self, Running};
 use crate::{log, time};
-use core::ops::Range;
 use core::ptr;
 use core::sync::atomic::{AtomicPtr, AtomicU64, Ordering::SeqCst};
 
@@ -26,7 +25,7 @@ const LOW_PAGES: u64 = 4;
 const MILLISECOND: u64 = 1_000_000;
 
 /// Finds room for the trampoline below the video memory.
-pub fn find_low_memory(usable: &dyn Fn(&mut dyn FnMut(Range<u64>))) -> Option<u64> {
+pub fn find_low_memory(usable: mem::Usable) -> Option<u64> {
     let mut found = None;
     usable(&mut |range| {
         let start = range.start.max(PAGE).next_multiple_of(PAGE);

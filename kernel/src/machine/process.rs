@@ -22,9 +22,8 @@ impl linux::Stream for Standard {
         self.0.poll_write(self.1, bytes, waker).map_err(|_| Closed)
     }
 
-    /// A program behaves, and counts, the same wherever its output goes.
     fn is_terminal(&self) -> bool {
-        false
+        self.0.is_terminal()
     }
 }
 

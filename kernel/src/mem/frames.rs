@@ -72,7 +72,7 @@ fn whole_frames(bytes: Range<u64>) -> Range<u64> {
     bytes.start.div_ceil(PAGE).max(FIRST)..bytes.end / PAGE
 }
 
-pub(super) fn init(usable: &dyn Fn(&mut dyn FnMut(Range<u64>))) {
+pub(super) fn init(usable: super::Usable) {
     let mut end = 0;
     usable(&mut |range| end = if range.is_empty() { end } else { end.max(range.end / PAGE) });
     let words = end.div_ceil(64);

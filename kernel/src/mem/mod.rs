@@ -8,7 +8,6 @@ mod heap;
 pub mod paging;
 pub mod stack;
 
-use crate::boot::Handover;
 use core::ops::Range;
 
 pub const PAGE: u64 = 4096;
@@ -19,6 +18,9 @@ const DEVICE_AREA: u64 = 0xffff_c000_0000_0000;
 const STACK_AREA: u64 = 0xffff_d000_0000_0000;
 /// Where the loader may map the screen, the bundle and the first stack.
 pub const LOADER_AREA: Range<u64> = 0xffff_e000_0000_0000..0xffff_f000_0000_0000;
+
+/// Calls its argument with each range of physical memory that is ours to use.
+pub type Usable<'a> = &'a dyn Fn(&mut dyn FnMut(Range<u64>));
 
 /// A physical address as a pointer into the direct map.
 #[inline]
@@ -39,8 +41,8 @@ pub fn usage() -> (u64, u64) {
 }
 
 /// Takes over the machine's memory.
-pub fn init(handover: &Handover) {
-    frames::init(handover.usable);
-    paging::init(handover.usable);
+pub fn init(usable: Usable) {
+    frames::init(usable);
+    paging::init(usable);
     heap::init();
 }

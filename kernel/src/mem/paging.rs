@@ -253,7 +253,7 @@ pub fn map_device(physical: u64, length: u64) -> *mut u8 {
 }
 
 /// Adopts the boot tables as the kernel's: drops their lower half and completes the direct map.
-pub(super) fn init(usable: &dyn Fn(&mut dyn FnMut(Range<u64>))) {
+pub(super) fn init(usable: super::Usable) {
     let root = Root::active();
     KERNEL_ROOT.store(root.0, Relaxed);
     (0..PAGE / 2).step_by(8).for_each(|offset| entry_at(root.0 + offset).store(0, Relaxed));

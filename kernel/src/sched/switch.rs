@@ -84,6 +84,8 @@ pub(super) fn switch(why: Leaving, off: &IrqsOff) {
         next_pid: next.label().1,
         next_prio: PRIORITY,
     });
+    // Until both the events and the page tables are the new thread's, samples get no ring 3 state.
+    cpu.frame_end.store(0, Relaxed);
     hooks::switch::<Kernel>(off, next.task.as_ref());
 
     let now = time::now();
