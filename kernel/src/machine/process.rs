@@ -52,10 +52,6 @@ pub fn spawn(linux: &Arc<Linux>, running: &Running, argv: &[String], io: Arc<dyn
 }
 
 impl console::Process for Process {
-    fn pid(&self) -> u32 {
-        self.program.pid()
-    }
-
     fn task(&self) -> perf::Task {
         self.program.task().clone()
     }
@@ -83,7 +79,6 @@ impl console::Process for Process {
             signal,
             notes: outcome.notes,
             elapsed_ns: outcome.elapsed,
-            user_and_system_ns: None,
             interrupts: self.interrupts.load(Relaxed),
         })
     }

@@ -1,0 +1,63 @@
+//! Faults inside NMIs, stack overflows and the crash report, in the booted kernel.
+
+use bareperf_tests::*;
+
+/// The report from its first line to its last. There must be exactly one.
+fn crash_report(test: &str) -> String {
+    let output = bareperf("--smp 2 selftest").arg(test).fails("END OF CRASH REPORT");
+    assert_eq!(output.stderr.matches("KERNEL CRASH: ").count(), 1, "{output}");
+    output.stderr[output.stderr.find("KERNEL CRASH: ").unwrap()..].to_owned()
+}
+
+#[test]
+fn nmi_fault_recursion_recovers_one_fault_and_drops_one_hit() {
+    let text = bareperf("selftest nmi-fault-recursion").ok().text();
+    for step in ["1 THROTTLE record", "1 whole sample", "1 #PF recovered", "1 dropped as recursion"] {
+        assert!(text.contains(step), "{text}");
+    }
+    assert!(text.ends_with("1 passed, 0 failed, 0 skipped\n"), "{text}");
+}
+
+#[test]
+fn chain_2_crosses_the_exception_stack_and_ends_at_bad_links() {
+    for test in ["chain-across-stacks", "chain-bad-links"] {
+        let text = bareperf("selftest").arg(test).ok().text();
+        assert!(text.ends_with("1 passed, 0 failed, 0 skipped\n"), "{text}");
+    }
+}
+
+#[test]
+fn each_stack_overflow_is_reported_by_name() {
+    for (test, name) in [
+        ("thread", "thread"),
+        ("console", "console"),
+        ("interrupt", "interrupt"),
+        ("nmi", "NMI"),
+        ("page-fault", "#PF"),
+        ("double-fault", "#DF"),
+    ] {
+        let report = crash_report(&format!("overflow-{test}-stack"));
+        assert!(report.starts_with(&format!("KERNEL CRASH: the {name} stack overflowed")), "{report}");
+        assert!(report.contains("rip ffffffff8") && report.contains("stacks::recurse+0x"), "{report}");
+    }
+}
+
+#[test]
+fn a_crash_on_a_full_nmi_stack_with_a_wild_frame_pointer_gives_one_whole_report() {
+    let report = crash_report("crash-on-full-nmi-stack");
+    assert!(report.contains("on the NMI stack") && report.contains("backtrace:"), "{report}");
+}
+
+/// This covers nmi-1 too: the #PF paths check the address that their handler saw.
+#[test]
+fn nmi_1_and_every_other_position_of_the_sweep_keep_the_invariants() {
+    let text = bareperf("--pmu-opt step=on selftest nmi-sweep").deadline(900).ok().text();
+    assert_eq!(text.matches(" positions, ").count(), 7, "{text}");
+    assert!(text.ends_with("1 passed, 0 failed, 0 skipped\n"), "{text}");
+}
+
+#[test]
+fn the_sweep_refuses_to_claim_positions_that_it_cannot_reach() {
+    let text = bareperf("selftest nmi-sweep").ok().text();
+    assert!(text.contains("step=on") && text.ends_with("0 passed, 0 failed, 1 skipped\n"), "{text}");
+}
