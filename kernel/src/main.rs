@@ -63,9 +63,7 @@ fn first_thread(running: &mut Running, low_memory: Option<u64>, bundle: Bundle<'
     cpu::smp::start_all(&board::board().apic_ids, low_memory, running);
     sched::rank_cpus();
     log::stage("performance counters");
-    pmu::init(bundle.file(bundle::EVENT_DATA));
-    // The perf core learns which thread is running at a switch, so make one.
-    running.sleep(time::SECOND / 10_000);
+    pmu::init(running, bundle.file(bundle::EVENT_DATA));
     log::stage("console");
     if let Some(path) = &bundle.manifest.settings.kernel_path {
         machine::KERNEL_PATH.call_once(|| path.clone());

@@ -86,6 +86,11 @@ impl Running {
         }
     }
 
+    /// Confines the thread to one running CPU, and moves it there.
+    pub fn move_to(&mut self, cpu: usize) {
+        self.set_affinity(&CpuSet::from_iter([cpu]));
+    }
+
     /// Ends the thread. Nothing that is left on its stack is dropped.
     pub fn exit(self) -> ! {
         drop(self);

@@ -108,7 +108,7 @@ pub fn run(name: &str, context: &mut Context) -> Verdict {
     let settings = PERF.settings();
     let result = (test.run)(context);
     // A test may have moved its thread or changed the settings, and stopped at any point.
-    context.running.set_affinity(&[0].into_iter().collect());
+    context.running.move_to(0);
     match PERF.configure(settings).map_err(Stop::from).and(result) {
         Ok(seen) => Verdict::Passed(seen),
         Err(Stop::Failed(reason)) => Verdict::Failed(reason),
