@@ -61,7 +61,10 @@ impl<T> IrqLock<T> {
     /// Runs `work` with the lock held. Not for NMIs.
     #[inline]
     pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        trace!(LockAcquire { name: Text::new(self.name), lockdep_addr: Hex(core::ptr::from_ref(self) as u64) });
+        trace!(LockAcquire {
+            name: Text::new(self.name),
+            lockdep_addr: Hex(core::ptr::from_ref(self) as u64)
+        });
         let _off = IrqsOff::new();
         work(&mut self.inner.lock())
     }

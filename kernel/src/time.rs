@@ -5,10 +5,10 @@
 
 use crate::cpu::{self, Cpu, apic};
 use crate::sync::{self, IrqLock};
-use perf::IrqsOff;
 use alloc::collections::BTreeMap;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use core::task::Waker;
+use perf::IrqsOff;
 
 pub const SECOND: u64 = 1_000_000_000;
 const NEVER: u64 = u64::MAX;

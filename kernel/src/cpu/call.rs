@@ -6,11 +6,11 @@
 use super::{Cpu, apic};
 use crate::mem::stack;
 use crate::sync;
-use perf::IrqsOff;
 use core::hint::spin_loop;
 use core::ptr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr};
+use perf::IrqsOff;
 
 /// Lives on the sender's stack until `done`.
 struct Letter<'a> {

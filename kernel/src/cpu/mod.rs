@@ -15,7 +15,9 @@ use crate::mem::paging::{OutOfMemory, Root};
 use crate::mem::stack::{Kind, Stack};
 use crate::{pmu, sched, time};
 use alloc::boxed::Box;
-use core::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering::Acquire, Ordering::Relaxed, Ordering::Release};
+use core::sync::atomic::{
+    AtomicPtr, AtomicU64, AtomicUsize, Ordering::Acquire, Ordering::Relaxed, Ordering::Release,
+};
 use linux::kernel::CpuSet;
 use raw_cpuid::{CpuId, TopologyType, cpuid};
 use spin::Once;

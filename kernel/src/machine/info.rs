@@ -35,7 +35,10 @@ pub fn facts() -> Facts {
             None => format!("{} (hardware)", models.join(" and ")),
         },
         no_pmu_reason: pmus.is_empty().then(why_none).flatten().map(|error| error.to_string()),
-        cpu_brand: cpuid.get_processor_brand_string().map(|brand| brand.as_str().trim().into()).unwrap_or_default(),
+        cpu_brand: cpuid
+            .get_processor_brand_string()
+            .map(|brand| brand.as_str().trim().into())
+            .unwrap_or_default(),
         cpuid: identity
             .map(|(vendor, id)| format!("{vendor},{},{},{}", id.family_id(), id.model_id(), id.stepping_id()))
             .unwrap_or_default(),
@@ -70,21 +73,35 @@ fn machine() -> Vec<Row> {
     let mut rows = vec![
         row("version", env!("CARGO_PKG_VERSION")),
         row("processor", format!("{} ({})", facts.cpu_brand, facts.cpuid)),
-        row("CPUs", format!("{}, with APIC ids up to {}", facts.cpus, cpu::all().map(|cpu| cpu.apic_id).max().unwrap_or(0))),
+        row(
+            "CPUs",
+            format!(
+                "{}, with APIC ids up to {}",
+                facts.cpus,
+                cpu::all().map(|cpu| cpu.apic_id).max().unwrap_or(0)
+            ),
+        ),
         row("APIC", if apic::page().is_some() { "xAPIC" } else { "x2APIC" }),
         row("TSC", format!("{}.{:02} MHz ({source})", hz / 1_000_000, hz / 10_000 % 100)),
         row("vector state", format!("{bytes} bytes, XCR0 {features:#x}")),
     ];
     let hypervisor = cpuid.get_hypervisor_info();
-    rows.extend(hypervisor.as_ref().map(|hypervisor| row("hypervisor", format!("{:?}", hypervisor.identify()))));
+    rows.extend(
+        hypervisor.as_ref().map(|hypervisor| row("hypervisor", format!("{:?}", hypervisor.identify()))),
+    );
     if facts.cpus < board.apic_ids.len() {
-        rows.push(row("warning", format!("only {} of the firmware's {} CPUs started", facts.cpus, board.apic_ids.len())));
+        rows.push(row(
+            "warning",
+            format!("only {} of the firmware's {} CPUs started", facts.cpus, board.apic_ids.len()),
+        ));
     }
     if board.memory_nodes > 1 {
         let advice = "memory is handed out lowest address first, so a program's may be remote and its latencies longer";
         rows.push(row("warning", format!("this machine has {} memory nodes: {advice}", board.memory_nodes)));
     }
-    if hypervisor.is_none() && !cpuid.get_advanced_power_mgmt_info().is_some_and(|power| power.has_invariant_tsc()) {
+    if hypervisor.is_none()
+        && !cpuid.get_advanced_power_mgmt_info().is_some_and(|power| power.has_invariant_tsc())
+    {
         rows.push(row("warning", "the TSC may change its rate or stop, so times are not to be trusted"));
     }
     rows
@@ -96,7 +113,10 @@ fn pmus() -> Vec<Row> {
     rows.extend(facts.no_pmu_reason.map(|reason| row("reason", reason)));
     for pmu in PERF.pmus() {
         let counters = format!("{} general and {} fixed counters", pmu.general_counters, pmu.fixed_counters);
-        rows.push(row(pmu.name, format!("{}, {counters}, on {} of {} CPUs", pmu.model, pmu.cpus.len(), facts.cpus)));
+        rows.push(row(
+            pmu.name,
+            format!("{}, {counters}, on {} of {} CPUs", pmu.model, pmu.cpus.len(), facts.cpus),
+        ));
         rows.extend(pmu.notes.into_iter().map(|note| row("", note)));
     }
     rows
@@ -117,6 +137,9 @@ fn interrupts() -> Vec<Row> {
         row("unclaimed NMIs", statistics.unclaimed_nmis.to_string()),
         row("recovered faults", total(|cpu| cpu.counts.recovered_faults.get())),
         row("throttles", statistics.throttles.to_string()),
-        row("dropped recursion", format!("{thread} thread, {interrupt} interrupt, {exception} exception, {nmi} NMI")),
+        row(
+            "dropped recursion",
+            format!("{thread} thread, {interrupt} interrupt, {exception} exception, {nmi} NMI"),
+        ),
     ]
 }

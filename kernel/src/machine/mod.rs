@@ -76,7 +76,11 @@ impl console::Machine for Machine<'_> {
 
     fn list(&self, path: &str) -> Result<Vec<Entry>, IoError> {
         let entry = self.linux.entry(path.as_bytes()).map_err(io_error)?;
-        let entries = if is_directory(&entry) { self.linux.list(path.as_bytes()).map_err(io_error)? } else { [entry].into() };
+        let entries = if is_directory(&entry) {
+            self.linux.list(path.as_bytes()).map_err(io_error)?
+        } else {
+            [entry].into()
+        };
         let convert = |entry: &linux::Entry| Entry {
             name: String::from_utf8_lossy(&entry.name).into(),
             size: (!is_directory(entry)).then_some(entry.size),
@@ -109,7 +113,9 @@ impl console::Machine for Machine<'_> {
             activity = Activity {
                 interrupts: cpu.counts.interrupts.get() - cpu.counts.enquiries.get(),
                 smis: recover::read_msr(SMI_COUNT),
-                aperf_and_mperf: has_aperf.then(|| recover::read_msr(APERF).zip(recover::read_msr(MPERF))).flatten(),
+                aperf_and_mperf: has_aperf
+                    .then(|| recover::read_msr(APERF).zip(recover::read_msr(MPERF)))
+                    .flatten(),
             };
         });
         activity

@@ -1,7 +1,7 @@
 //! A program that a command has started.
 
-use crate::sched::{self, Running};
 use crate::cpu;
+use crate::sched::{self, Running};
 use alloc::string::{String, ToString};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
@@ -32,7 +32,12 @@ pub struct Process {
     interrupts: Arc<AtomicU64>,
 }
 
-pub fn spawn(linux: &Arc<Linux>, running: &Running, argv: &[String], io: Arc<dyn Io>) -> Result<Process, SpawnError> {
+pub fn spawn(
+    linux: &Arc<Linux>,
+    running: &Running,
+    argv: &[String],
+    io: Arc<dyn Io>,
+) -> Result<Process, SpawnError> {
     fn bytes(words: &[String]) -> Vec<&[u8]> {
         words.iter().map(String::as_bytes).collect()
     }
@@ -42,7 +47,8 @@ pub fn spawn(linux: &Arc<Linux>, running: &Running, argv: &[String], io: Arc<dyn
         arguments: &bytes(argv),
         environment: &bytes(io.environment()),
         directory: io.directory().as_bytes(),
-        streams: [Stream::Out, Stream::Out, Stream::Err].map(|stream| Arc::new(Standard(io.clone(), stream)) as _),
+        streams: [Stream::Out, Stream::Out, Stream::Err]
+            .map(|stream| Arc::new(Standard(io.clone(), stream)) as _),
         affinity: (0..cpu::count()).collect(),
     };
     match linux.spawn(command) {

@@ -22,7 +22,8 @@ struct Bitmap {
     total: u64,
 }
 
-static FRAMES: IrqLock<Bitmap> = IrqLock::new("frames", Bitmap { words: &mut [], lowest: 0, free: 0, total: 0 });
+static FRAMES: IrqLock<Bitmap> =
+    IrqLock::new("frames", Bitmap { words: &mut [], lowest: 0, free: 0, total: 0 });
 
 /// Splits a run of frames into word indices and the bits that it covers in each.
 fn masks(run: Range<u64>) -> impl Iterator<Item = (usize, u64)> {

@@ -27,7 +27,8 @@ pub fn capabilities(cpu: u32) -> Option<&'static Capabilities> {
 /// The events that Intel's lists give for this kind of core.
 fn listed_events(lists: &[u8], identity: &Identity) -> Arc<[ListedEvent]> {
     let Identity { family, model, stepping, core_type, native_model, .. } = *identity;
-    let selected = events::intel::select(lists, events::intel::Cpu { family, model, stepping, core_type, native_model });
+    let selected =
+        events::intel::select(lists, events::intel::Cpu { family, model, stepping, core_type, native_model });
     let events = selected.inspect_err(|error| log::line(format_args!("{error}"))).unwrap_or_default();
     let convert = |event: events::intel::Event| ListedEvent {
         event: event.named,

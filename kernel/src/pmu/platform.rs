@@ -114,7 +114,13 @@ unsafe impl Platform for Kernel {
         let rip;
         // SAFETY: this only reads the instruction pointer.
         unsafe { asm!("lea {}, [rip]", out(reg) rip, options(nomem, nostack, preserves_flags)) };
-        Regs { rip, rsp: stack_pointer(), rbp: trap::frame_pointer(), cs: cpu::tables::KERNEL_CS.into(), ..Regs::default() }
+        Regs {
+            rip,
+            rsp: stack_pointer(),
+            rbp: trap::frame_pointer(),
+            cs: cpu::tables::KERNEL_CS.into(),
+            ..Regs::default()
+        }
     }
 
     fn user_regs() -> Option<Regs> {

@@ -9,7 +9,6 @@ use crate::sync::IrqLock;
 use crate::time::Alarm;
 use crate::tracepoints::{SysEnter, SysExit};
 use crate::trap;
-use perf::trace;
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::task::Wake;
@@ -18,6 +17,7 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::task::Waker;
 use linux::kernel::{CpuSet, Current, Handle, NewThread, OutOfMemory, PageTable};
 use linux::{Next, Regs};
+use perf::trace;
 use x86_64::VirtAddr;
 use x86_64::instructions::interrupts;
 use x86_64::registers::model_specific::FsBase;
@@ -54,8 +54,7 @@ pub fn create(new: NewThread<'_>) -> Result<ThreadHandle, OutOfMemory> {
     let root = Space::root_of(&*new.page_table);
     let owned = Owned { space: Some(new.page_table), vector, fs_base: new.fs_base };
     let start = Start(MaybeUninit::uninit(), (new.regs, new.thread, owned));
-    let thread =
-        Thread::new(Some(new.task), Kind::Thread, new.affinity, root, start, main)?;
+    let thread = Thread::new(Some(new.task), Kind::Thread, new.affinity, root, start, main)?;
     let tally = cpu::this().queue.current(|creator| creator.interrupts.with(|tally| tally.clone()));
     thread.interrupts.with(|own| *own = tally);
     Ok(ThreadHandle { thread, alarm: IrqLock::new("thread alarm", None) })

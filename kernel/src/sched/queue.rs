@@ -6,13 +6,13 @@ use crate::mem::paging::{OutOfMemory, Root};
 use crate::mem::stack::Kind;
 use crate::sync::{IrqLock, IrqsOff};
 use crate::time::{self, Purpose};
+use crate::tracepoints::{PRIORITY, SchedMigrateTask};
 use alloc::collections::VecDeque;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use linux::kernel::CpuSet;
-use crate::tracepoints::{PRIORITY, SchedMigrateTask};
 use perf::trace;
 use spin::Once;
 
@@ -114,7 +114,13 @@ pub(super) fn place(thread: Arc<Thread>, reason: Reason) {
     });
     if let Some(last) = thread.cpu().filter(|&last| last != cpu.index) {
         let (orig_cpu, dest_cpu) = (last as i32, cpu.index as i32);
-        trace!(SchedMigrateTask { comm: thread.label().0, pid: thread.label().1, prio: PRIORITY, orig_cpu, dest_cpu });
+        trace!(SchedMigrateTask {
+            comm: thread.label().0,
+            pid: thread.label().1,
+            prio: PRIORITY,
+            orig_cpu,
+            dest_cpu
+        });
     }
     cpu.queue.load.fetch_add(1, SeqCst);
     cpu.queue.waiting.with(|waiting| match reason == Reason::Woken && !thread.is_program() {

@@ -7,15 +7,15 @@
 use super::queue::{self, Reason};
 use super::thread::{AWAKE, PARKED, Thread};
 use crate::cpu;
-use crate::pmu::Kernel;
-use crate::tracepoints::{PRIORITY, SchedSwitch};
-use perf::{hooks, trace};
 use crate::mem::stack;
+use crate::pmu::Kernel;
 use crate::sync::IrqsOff;
 use crate::time::{self, Purpose};
+use crate::tracepoints::{PRIORITY, SchedSwitch};
 use alloc::sync::Arc;
 use core::arch::naked_asm;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use perf::{hooks, trace};
 use x86_64::instructions::interrupts;
 
 /// Why a thread leaves its CPU.

@@ -35,7 +35,11 @@ pub enum Stop {
 
 impl From<perf::Error> for Stop {
     fn from(error: perf::Error) -> Self {
-        if error.is_unsupported() { Self::Skipped(error.to_string()) } else { Self::Failed(error.to_string()) }
+        if error.is_unsupported() {
+            Self::Skipped(error.to_string())
+        } else {
+            Self::Failed(error.to_string())
+        }
     }
 }
 

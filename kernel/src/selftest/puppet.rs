@@ -97,10 +97,16 @@ impl Puppet {
         const PATH: &[u8] = b"/tmp/.puppet";
         let start = (&raw const puppet_start).expose_provenance();
         // SAFETY: the executable lies between the two symbols, in read-only data.
-        let image = unsafe { core::slice::from_raw_parts(start as *const u8, (&raw const puppet_end).addr() - start) };
+        let image = unsafe {
+            core::slice::from_raw_parts(start as *const u8, (&raw const puppet_end).addr() - start)
+        };
         let file = NewFile { contents: Contents::Owned(image.into()), mode: 0o755, host_path: None };
         context.linux.add_file(PATH, file).map_err(|error| Stop::Failed(error.to_string()))?;
-        let input = Arc::new(Input(Mutex::new(Strings { director: None, puppet: None, test: context.running.waker() })));
+        let input = Arc::new(Input(Mutex::new(Strings {
+            director: None,
+            puppet: None,
+            test: context.running.waker(),
+        })));
         let command = Command {
             arguments: &[PATH],
             environment: &[],
@@ -126,7 +132,11 @@ impl Puppet {
     }
 
     /// Lets `director` give the orders until it returns `None`. It must not sleep.
-    pub fn direct(&self, running: &mut Running, director: impl FnMut() -> Option<Order> + Send + 'static) -> Result<(), Stop> {
+    pub fn direct(
+        &self,
+        running: &mut Running,
+        director: impl FnMut() -> Option<Order> + Send + 'static,
+    ) -> Result<(), Stop> {
         let mut strings = self.input.0.lock();
         strings.director = Some(Box::new(director));
         strings.puppet.take().into_iter().for_each(Waker::wake);

@@ -40,7 +40,11 @@ fn overflow(kind: Kind) -> Result<String, Stop> {
     let _off = crate::sync::IrqsOff::new();
     // SAFETY: no handler is running and interrupts are off, so the stack is free.
     let descend = || unsafe { trap::call_on_stack(core::ptr::null(), 0, top, recurse) };
-    if matches!(kind, Kind::Nmi | Kind::PageFault) { cpu.tables.nest_faults(descend) } else { descend() }
+    if matches!(kind, Kind::Nmi | Kind::PageFault) {
+        cpu.tables.nest_faults(descend)
+    } else {
+        descend()
+    }
     Err(Stop::Failed("the stack never overflowed".into()))
 }
 

@@ -27,8 +27,11 @@ const ARM: u64 = 1 << 63;
 const WITH_OVERFLOW: u64 = 1 << 32;
 
 /// Every event writes these to one ring.
-const FIELDS: SampleType =
-    SampleType::IP.union(SampleType::ID).union(SampleType::TIME).union(SampleType::RAW).union(SampleType::CALLCHAIN);
+const FIELDS: SampleType = SampleType::IP
+    .union(SampleType::ID)
+    .union(SampleType::TIME)
+    .union(SampleType::RAW)
+    .union(SampleType::CALLCHAIN);
 
 /// What the puppet does in each round, and what that must leave in the ring.
 struct Path {
@@ -41,7 +44,8 @@ struct Path {
     pebs: bool,
 }
 
-const PLAIN: Path = Path { name: "system call exit and entry", act: |_| Order::Nothing, traced: None, pebs: false };
+const PLAIN: Path =
+    Path { name: "system call exit and entry", act: |_| Order::Nothing, traced: None, pebs: false };
 
 const PATHS: [Path; 7] = [
     PLAIN,
@@ -51,7 +55,12 @@ const PATHS: [Path; 7] = [
         traced: Some((PageFaultKernel::TRACEPOINT, 1)),
         ..PLAIN
     },
-    Path { name: "#PF entry from ring 3", act: |_| Order::Fault, traced: Some((PageFaultUser::TRACEPOINT, 1)), ..PLAIN },
+    Path {
+        name: "#PF entry from ring 3",
+        act: |_| Order::Fault,
+        traced: Some((PageFaultUser::TRACEPOINT, 1)),
+        ..PLAIN
+    },
     Path { name: "context switch", act: |_| Order::Sleep, ..PLAIN },
     Path { name: "reprogramming", act: reprogram, ..PLAIN },
     Path { name: "PEBS drain", act: reprogram, pebs: true, ..PLAIN },
@@ -106,7 +115,8 @@ impl Rig {
         let mut precise = in_user.sampling(Self::PEBS_PERIOD, SampleType::IP | SampleType::TIME);
         precise.set_precise_ip(1);
         // The period never ends by itself: the virtual PMU ends it with each NMI.
-        let sampler = Recorder::open(&instructions(AttrFlags::empty()).sampling(1 << 30, FIELDS), Target::Cpu(0))?;
+        let sampler =
+            Recorder::open(&instructions(AttrFlags::empty()).sampling(1 << 30, FIELDS), Target::Cpu(0))?;
         let open_tracer = |(tracepoint, _): (&Tracepoint, usize)| {
             let attr = Attr::new(perf::abi::event_type::TRACEPOINT, tracepoint.id()).sampling(1, FIELDS);
             let tracer = PERF.open(&attr, Target::Cpu(0), None)?;
@@ -158,7 +168,9 @@ impl Rig {
         let (id, traced) = (self.sampler.event.id(), self.path.traced);
         let (mut samples, mut hits) = (0, 0);
         for record in self.sampler.drain()? {
-            let Record::Sample(sample) = record else { return Err(Stop::Failed(format!("a stray record: {record:?}"))) };
+            let Record::Sample(sample) = record else {
+                return Err(Stop::Failed(format!("a stray record: {record:?}")));
+            };
             if sample.id.id != id {
                 hits += usize::from(is_the_paths_own(&sample, traced));
                 continue;
@@ -167,7 +179,10 @@ impl Rig {
             self.repeats += u64::from(core::mem::replace(&mut self.last_ip, sample.ip) == sample.ip);
             self.addresses.insert(sample.ip);
             let chain = user_chain(&sample);
-            require!(chain.is_empty() || chain[1..] == Puppet::return_addresses(), "a wrong call chain: {chain:x?}");
+            require!(
+                chain.is_empty() || chain[1..] == Puppet::return_addresses(),
+                "a wrong call chain: {chain:x?}"
+            );
         }
         require!(samples == 1, "{samples} samples for one overflow");
         let expected = traced.map_or(0, |(_, hits)| hits);
@@ -196,7 +211,8 @@ impl Rig {
     fn check_pebs_total(&mut self) -> Result<(), Stop> {
         let Some(pebs) = &mut self.pebs else { return Ok(()) };
         pebs.event.disable(Scope::Event);
-        let (samples, count) = (self.pebs_samples + pebs.samples()?.len() as u64, self.counter.reading().count);
+        let (samples, count) =
+            (self.pebs_samples + pebs.samples()?.len() as u64, self.counter.reading().count);
         let due = [count / Self::PEBS_PERIOD, count / (Self::PEBS_PERIOD + 1)];
         require!(due.contains(&samples), "{samples} PEBS samples for {count} instructions");
         Ok(())
@@ -228,7 +244,12 @@ fn sweep(context: &mut Context, path: &'static Path) -> Result<u64, Stop> {
     }
     rig.check_pebs_total()?;
     drop(rig.tracer.take());
-    context.step(format_args!("{}: {positions} positions, {} addresses, {} merged", path.name, rig.addresses.len(), rig.merged));
+    context.step(format_args!(
+        "{}: {positions} positions, {} addresses, {} merged",
+        path.name,
+        rig.addresses.len(),
+        rig.merged
+    ));
     Ok(positions)
 }
 

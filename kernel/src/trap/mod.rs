@@ -13,17 +13,19 @@ mod crash;
 
 use crate::cpu::{self, Cpu, apic, call, recover};
 use crate::mem::stack;
-use crate::sync::IrqsOff;
 use crate::pmu::Kernel;
+use crate::sync::IrqsOff;
 use crate::time::{self, Purpose};
-use crate::tracepoints::{self, IrqHandlerEntry, IrqHandlerExit, LocalTimerEntry, NmiHandler, PageFaultKernel, PageFaultUser};
-use perf::trace::{Hex, Text, Trace};
-use perf::{InNmi, hooks, trace};
+use crate::tracepoints::{
+    self, IrqHandlerEntry, IrqHandlerExit, LocalTimerEntry, NmiHandler, PageFaultKernel, PageFaultUser,
+};
 use crate::{board, program};
 use core::arch::asm;
 use core::mem::offset_of;
 use core::sync::atomic::Ordering::Relaxed;
 use linux::Regs;
+use perf::trace::{Hex, Text, Trace};
+use perf::{InNmi, hooks, trace};
 use x86_64::instructions::segmentation::GS;
 use x86_64::registers::control::Cr2;
 use x86_64::registers::model_specific::GsBase;
@@ -159,7 +161,11 @@ extern "C" fn user_trap(frame: &mut program::Frame, vector: u8) {
         vectors::PAGE_FAULT => {
             let (address, regs) = (Cr2::read_raw(), &frame.regs);
             tracepoints::function_entry(user_trap as _);
-            trace!(PageFaultUser { address: Hex(address), ip: Hex(regs.rip), error_code: Hex(regs.orig_rax) });
+            trace!(PageFaultUser {
+                address: Hex(address),
+                ip: Hex(regs.rip),
+                error_code: Hex(regs.orig_rax)
+            });
             hooks::page_fault::<Kernel>(&IrqsOff::new(), regs, address);
             frame.exception(vector, address);
         }
@@ -174,13 +180,17 @@ fn interrupt(regs: &Regs, vector: u8) {
         serve_interrupt(unsafe { &*regs.cast() }, vector, &IrqsOff::new());
     }
     // SAFETY: handlers keep interrupts off, so the interrupt stack is free.
-    unsafe { call_on_stack(core::ptr::from_ref(regs).cast(), vector, cpu::this().interrupt_stack, on_its_stack) };
+    unsafe {
+        call_on_stack(core::ptr::from_ref(regs).cast(), vector, cpu::this().interrupt_stack, on_its_stack)
+    };
 }
 
 fn serve_interrupt(regs: &Regs, vector: u8, off: &IrqsOff) {
     let (cpu, irq) = (cpu::this(), i32::from(vector));
     cpu.counts.interrupts.add_one();
-    cpu.queue.current(|thread| thread.is_program().then(|| thread.interrupts.with(|tally| tally.fetch_add(1, Relaxed))));
+    cpu.queue.current(|thread| {
+        thread.is_program().then(|| thread.interrupts.with(|tally| tally.fetch_add(1, Relaxed)))
+    });
     if vector == vectors::SPURIOUS {
         return;
     }
