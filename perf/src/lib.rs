@@ -1,4 +1,29 @@
-//! A perf event core for kernels.
+//! A perf event core for kernels: what Linux's `perf_event_open` provides, with Linux's ABI at the edges,
+//! and with no knowledge of any register. It needs only `core` and `alloc`.
+//!
+//! | To | See |
+//! |---|---|
+//! | put it in a kernel | [`Platform`], [`Perf`] and the [`hooks`] |
+//! | write a PMU driver | [`pmu`], and the `sim` feature for testing one on a host |
+//! | open and read events | [`Service`], [`Event`] and [`abi`] |
+//! | add tracepoints | [`mod@trace`] |
+//!
+//! # Rules that the structure keeps
+//!
+//! 1. **Plan, then commit.** Every change hands the driver a whole new set of events. No path has a hook
+//!    of its own for draining buffered samples, so none can forget one.
+//! 2. **Time is derived.** An event's times are computed from its context's clock, by one function. An
+//!    event that waits for a counter has no copy to go stale.
+//! 3. **A reservation cannot move.** It borrows the token that sleeping needs, and remembers its ring.
+//! 4. **Context is a type.** An NMI gets a token that opens one hook. That hook never waits, allocates or
+//!    re-enters the driver. Each CPU owns its PMU and its rings, and other CPUs send it messages.
+//! 5. **There is no tick.** The timer is set only while something must rotate, resume or be sampled.
+//!
+//! # Embedding
+//!
+//! ```
+#![doc = include_str!("../examples/embed.rs")]
+//! ```
 #![no_std]
 
 extern crate alloc;

@@ -42,6 +42,8 @@
 #![allow(unsafe_code)]
 
 mod protocol;
+#[cfg(test)]
+mod tests;
 
 use alloc::{
     alloc::{Layout, alloc_zeroed, dealloc},

@@ -1,0 +1,211 @@
+//! Who gets a counter.
+
+use bareperf_core::{
+    ErrorKind, Placement, Scope, Service, Target,
+    abi::{Attr, AttrFlags, event_type, software},
+};
+
+use crate::rig::*;
+
+#[test]
+fn sched_1_a_group_that_never_fits_starves_nobody() {
+    let rig = Rig::new(4);
+    let events = [pinned(cycles_on(1)), cycles_on(1), raw(CYCLES)].map(|attr| rig.open(attr));
+    rig.run(100 * MS);
+    assert_eq!(events.each_ref().map(|event| event.reading().running), [100 * MS, 0, 100 * MS]);
+    assert_eq!(events[1].reading().scaled(), None);
+}
+
+#[test]
+fn rotation_stops_when_it_cannot_help() {
+    let rig = Rig::new(4);
+    let _events = [pinned(cycles_on(1)), raw(CYCLES), cycles_on(1)].map(|attr| rig.open(attr));
+    rig.run(100 * MS);
+    assert_eq!((rig.perf.statistics().rotations, rig.machine.timer()), (1, None));
+}
+
+#[test]
+fn sched_2_a_waiting_event_gets_a_freed_counter() {
+    let rig = Rig::new(4);
+    let (event, others) = (rig.open(raw(CYCLES)), rig.open_many(raw(CYCLES), 6));
+    let page = event.clone().map(0, false).unwrap();
+    rig.run(MS);
+    assert_eq!(page.user_page().index, 0, "it has had its turn");
+    drop(others);
+    rig.run(100 * MS);
+    assert_eq!(event.reading().running, 101 * MS);
+}
+
+#[test]
+fn sched_3_the_timer_stops_with_the_need() {
+    let rig = Rig::new(4);
+    let (_pinned, flexible) = (rig.open(pinned(raw(CYCLES))), rig.open_many(raw(CYCLES), 5));
+    rig.run(10 * MS);
+    drop(flexible);
+    assert_eq!(rig.machine.timer(), None);
+    rig.run(100 * MS);
+    assert_eq!(rig.perf.statistics().rotations, 10);
+}
+
+#[test]
+fn sched_4_a_group_goes_on_whole_or_not_at_all() {
+    let rig = Rig::new(4);
+    let _pinned = rig.open_many(pinned(raw(CYCLES)), 2);
+    let group = rig.open_group(&[raw(CYCLES).with(AttrFlags::DISABLED), raw(CYCLES), raw(CYCLES)]);
+    let before = rig.hardware().reprogrammed;
+    group[0].enable(Scope::Event);
+    rig.run(10 * MS);
+    assert_eq!(rig.hardware().reprogrammed, before);
+    group.iter().for_each(|member| assert_eq!(totals(member), (0, 10 * MS, 0)));
+}
+
+#[test]
+fn sched_8_each_higher_class_takes_the_counter() {
+    let rig = Rig::new(1);
+    let (task, cpu) = (Target::Task(&rig.task), Target::Cpu(0));
+    let classes =
+        [(raw(CYCLES), task), (raw(CYCLES), cpu), (pinned(raw(CYCLES)), task), (pinned(raw(CYCLES)), cpu)];
+    let events = classes.map(|(attr, target)| {
+        let event = rig.open_on(attr, target);
+        rig.run(MS);
+        event
+    });
+    let expected = [4, 3, 1, 1].map(|enabled| (MS, enabled * MS, MS));
+    assert_eq!(events.each_ref().map(totals), expected);
+    assert_eq!(events.each_ref().map(|event| read(event).len()), [1, 1, 0, 1]);
+}
+
+#[test]
+fn enabling_clears_the_error_state() {
+    let rig = Rig::new(1);
+    let [first, second] = [(); 2].map(|()| rig.open(pinned(raw(CYCLES))));
+    drop(first);
+    rig.run(MS);
+    assert_eq!(read(&second), []);
+    second.enable(Scope::Event);
+    rig.run(MS);
+    assert_eq!(read(&second), [MS]);
+}
+
+#[test]
+fn shares_differ_by_one_slice_at_most_even_across_sleeps() {
+    for (counters, number) in [(4, 5), (4, 20), (8, 20), (3, 7)] {
+        let rig = Rig::new(counters);
+        let events = rig.open_many(raw(CYCLES), number);
+        for step in 1..=200 {
+            rig.run(370_000);
+            rig.sleep(step * 10_000);
+            let running: Vec<u64> = events.iter().map(|event| event.reading().running).collect();
+            assert!(running.iter().max().unwrap() - running.iter().min().unwrap() <= MS, "{running:?}");
+            assert_eq!(running.iter().sum::<u64>(), step * 370_000 * counters as u64);
+        }
+    }
+}
+
+#[test]
+fn constrained_groups_share_their_counter_fairly_beside_free_ones() {
+    let rig = Rig::new(4);
+    let (narrow, wide) = (rig.open_many(cycles_on(1), 4), rig.open_many(cycles_on(0b1110), 4));
+    rig.run(400 * MS);
+    narrow.iter().for_each(|event| assert_eq!(event.reading().running, 100 * MS));
+    wide.iter().for_each(|event| assert!(event.reading().running.abs_diff(300 * MS) < 30 * MS));
+}
+
+#[test]
+fn the_rotation_interval_can_be_set() {
+    let rig = Rig::new(1);
+    rig.configure(|settings| settings.rotation_ns = 4 * MS);
+    let _events = rig.open_many(raw(CYCLES), 2);
+    rig.run(100 * MS);
+    assert_eq!(rig.perf.statistics().rotations, 25);
+}
+
+#[test]
+fn an_exclusive_group_runs_alone() {
+    let rig = Rig::new(4);
+    let (alone, other) = (rig.open(raw(CYCLES).with(AttrFlags::EXCLUSIVE)), rig.open(raw(CYCLES)));
+    let clock = rig.open(soft(software::TASK_CLOCK));
+    rig.run(100 * MS);
+    assert_eq!([&alone, &other, &clock].map(|event| event.reading().count), [50 * MS, 50 * MS, 100 * MS]);
+}
+
+#[test]
+fn members_go_on_alone_when_their_leader_closes() {
+    let rig = Rig::new(4);
+    let mut group = rig.open_group(&[raw(CYCLES).with(AttrFlags::DISABLED), raw(CYCLES), raw(CYCLES)]);
+    rig.run(MS);
+    group.remove(0);
+    rig.run(MS);
+    group.iter().for_each(|member| assert_eq!(totals(member), (MS, MS, MS)));
+}
+
+#[test]
+fn a_cpus_events_yield_to_one_task_and_return_for_the_next() {
+    let rig = Rig::new(1);
+    let other = rig.perf.new_task(200, 200, b"other");
+    let (wide, own) = (rig.open_on(raw(CYCLES), Target::Cpu(0)), rig.open(pinned(raw(CYCLES))));
+    for _ in 0..5 {
+        rig.run(MS);
+        rig.machine.switch(Some(&other));
+        rig.run(2 * MS);
+        rig.machine.switch(Some(&rig.task));
+    }
+    assert_eq!((totals(&own), totals(&wide)), ((5 * MS, 5 * MS, 5 * MS), (10 * MS, 15 * MS, 10 * MS)));
+}
+
+#[test]
+fn an_event_of_a_hybrid_machine_runs_only_on_its_kind_of_core() {
+    let rig = Rig::with_cpus(&[("cpu_atom", 2), ("cpu_core", 4), ("cpu_atom", 2)]);
+    let pmus = rig.perf.pmus();
+    let kinds: Vec<_> = pmus.iter().map(|pmu| (&*pmu.name, pmu.type_, pmu.cpus.clone())).collect();
+    assert_eq!(kinds, [("cpu_core", 4, vec![1]), ("cpu_atom", 8, vec![0, 2])]);
+    let generic_atom = Attr::new(event_type::HARDWARE, 8 << 32 | CYCLES);
+    let events = [raw(CYCLES), Attr::new(8, CYCLES), pinned(generic_atom)].map(|attr| rig.open(attr));
+    rig.run(MS);
+    rig.machine.switch(None);
+    rig.machine.go_to(1);
+    rig.machine.switch(Some(&rig.task));
+    rig.run(2 * MS);
+    assert_eq!(events.each_ref().map(totals), [2, 1, 1].map(|ran| (ran * MS, 3 * MS, ran * MS)));
+    assert_eq!(rig.join(generic_atom, &events[0]).err().unwrap().kind(), ErrorKind::Invalid);
+    assert_eq!(
+        rig.perf.open(&generic_atom, Target::Cpu(1), None).err().unwrap().kind(),
+        ErrorKind::NoSuchEvent
+    );
+}
+
+#[test]
+fn explain_names_counters_and_reasons() {
+    let rig = Rig::new(2);
+    let groups: [&[Attr]; 4] =
+        [&[raw(CYCLES), soft(software::DUMMY)], &[raw(CYCLES)], &[pinned(cycles_on(2))], &[raw(CYCLES); 3]];
+    let [first, second, third, fourth] = rig.perf.explain(&groups).try_into().unwrap();
+    assert_eq!(first, Placement::Runs(vec!["cpu0".into(), "software".into()]));
+    assert_eq!(second, Placement::Waits("no counter is free".into()));
+    assert_eq!(third, Placement::Runs(vec!["cpu1".into()]));
+    assert!(
+        matches!(fourth, Placement::Refused(error) if error.to_string().contains("never be counted at once"))
+    );
+    assert_eq!(rig.hardware().reprogrammed, 0);
+}
+
+#[test]
+fn pack_finds_fewer_sets_than_first_fit() {
+    let rig = Rig::new(2);
+    let groups: [&[Attr]; 5] = [&[raw(CYCLES)], &[raw(CYCLES)], &[cycles_on(1)], &[cycles_on(1)], &[soft(0)]];
+    assert_eq!(rig.perf.pack(&groups), [vec![0, 2, 4], vec![1, 3]]);
+    assert_eq!(rig.perf.pack(&[&[raw(CYCLES)][..]; 41]).len(), 21);
+    assert_eq!(rig.perf.pack(&[]), [Vec::<usize>::new()]);
+}
+
+#[test]
+fn an_nmi_inside_the_driver_is_served_afterwards() {
+    let rig = Rig::new(4);
+    let attr = raw(LOADS).sampling(100, Default::default()).with(AttrFlags::DISABLED);
+    let recorder = Recorder::new(rig.open(attr), 1);
+    rig.hardware().nmi_in_commit = true;
+    recorder.event.enable(Scope::Event);
+    assert_eq!((recorder.samples().len(), rig.perf.statistics().postponed_nmis), (1, 1));
+    assert!(!Machine::nmi());
+    assert_eq!(rig.perf.statistics().unclaimed_nmis, 1);
+}
