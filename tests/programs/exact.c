@@ -111,7 +111,7 @@ int main(void) {
     show("calls", calls, 0);
     show("system_call", system_call, 100);
     show("identify", identify, 100);
-    show("read_counter", read_counter, 100);
+    show("read_counter", read_counter, 100000);
 
     handle(SIGSEGV, skip), handle(SIGFPE, skip), handle(SIGILL, skip), handle(SIGTRAP, skip);
     show("bad_counter", bad_counter, 0);

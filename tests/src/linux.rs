@@ -7,15 +7,16 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io::Cursor;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use vpmu::{Options, Profile};
 
-use crate::{Output, Run, busybox, linux_kernel, perf_root, plugin, qemu, scratch};
+use crate::{Output, Run, busybox, debian, linux_kernel, perf_root, plugin, qemu, scratch, target_dir};
 
-/// Linux's best case: no mitigations, no watchdog, and the TSC as its clock.
+/// Linux's best case: no mitigations or hardening, no watchdog, the TSC as its clock, and a short boot.
 const KERNEL_ARGUMENTS: &str = "console=ttyS1 quiet panic=-1 nmi_watchdog=0 nosoftlockup mitigations=off \
     tsc=reliable cryptomgr.notests nokaslr norandmaps init_on_alloc=0 randomize_kstack_offset=off \
-    hardened_usercopy=off audit=0 no_timer_check";
+    hardened_usercopy=off audit=0 no_timer_check rodata=off initcall_blacklist=load_system_certificate_list";
 
 const INIT: &str = r#"#!/bin/busybox sh
 /bin/busybox --install -s /bin
@@ -26,6 +27,7 @@ mount -t devtmpfs dev /dev
 mount -t tracefs tracefs /sys/kernel/tracing
 echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent
 echo -1 > /proc/sys/kernel/perf_event_paranoid
+echo 2 > /proc/sys/kernel/kptr_restrict # or perf spends most of its time on kernel symbols
 cd /tmp
 PATH=/bin sh -e /script > /out 2> /err < /dev/null
 echo "script ended with status $?" >> /err
@@ -36,6 +38,22 @@ cat /err > /dev/ttyS1
 cat /log > /dev/ttyS2
 reboot -f
 "#;
+
+static PLUGIN: LazyLock<PathBuf> = LazyLock::new(plugin);
+
+/// The kernel, unpacked on the host: in the guest that takes a third of the boot.
+static KERNEL: LazyLock<PathBuf> = LazyLock::new(|| {
+    let image = fs::read(linux_kernel()).unwrap();
+    // The x86 boot protocol's `setup_sects`, `payload_offset` and `payload_length`. The size follows the data.
+    let field = |at: usize| u32::from_le_bytes(*image[at..].first_chunk().unwrap()) as usize;
+    let payload = &image[(usize::from(image[0x1F1]) + 1) * 512 + field(0x248)..][..field(0x24C) - 4];
+    let (fresh, path) =
+        (tempfile::NamedTempFile::new_in(target_dir()).unwrap(), target_dir().join("vmlinux"));
+    let zstd = Run::from(debian("zstd", &["zstd"]).command("usr/bin/zstd"));
+    zstd.words("--decompress --force -o").arg(fresh.path()).stdin(payload).ok();
+    fresh.persist(&path).unwrap();
+    path
+});
 
 /// A Linux machine that is yet to be booted.
 #[must_use]
@@ -60,7 +78,14 @@ impl Linux {
     /// One CPU under `-icount`.
     pub fn new(profile: Profile) -> Linux {
         let files = BTreeMap::from([("bin/busybox".into(), busybox())]);
-        Linux { profile, options: Vec::new(), cpus: 1, parallel: false, arguments: KERNEL_ARGUMENTS.into(), files }
+        Linux {
+            profile,
+            options: Vec::new(),
+            cpus: 1,
+            parallel: false,
+            arguments: KERNEL_ARGUMENTS.into(),
+            files,
+        }
     }
 
     /// Sets the number of CPUs.
@@ -96,7 +121,8 @@ impl Linux {
         let libraries = root.path("usr/lib/x86_64-linux-gnu");
         let loader = libraries.join("ld-linux-x86-64.so.2");
         let perf = root.path("usr/bin/perf");
-        let list = Run::new(&loader).arg("--library-path").arg(&libraries).arg("--list").arg(&perf).ok().text();
+        let list =
+            Run::new(&loader).arg("--library-path").arg(&libraries).arg("--list").arg(&perf).ok().text();
         for name in list.lines().filter_map(|line| Some(line.split_once(" => ")?.0.trim())) {
             if !name.starts_with('/') {
                 self.files.insert(Path::new("usr/lib").join(name), libraries.join(name));
@@ -113,17 +139,18 @@ impl Linux {
         let [disk, log] = ["disk", "log"].map(|name| folder.path().join(name));
         fs::write(&disk, self.disk(script)).unwrap();
         let step = if Options::parse(&self.options).unwrap().step { ",one-insn-per-tb=on" } else { "" };
-        let clock = if self.parallel { "" } else { "-icount shift=0,sleep=off -rtc clock=vm,base=2026-01-01" };
+        let clock =
+            if self.parallel { "" } else { "-icount shift=0,sleep=off -rtc clock=vm,base=2026-01-01" };
         let options: String = self.options.iter().map(|option| format!(",{option}")).collect();
         let output = Run::from(qemu().command())
             .words("-nodefaults -display none -no-reboot -machine q35,sata=off -m 512 -seed 1")
             .words(&format!("-accel tcg{step} -smp {} {clock}", self.cpus))
             .args(["-cpu", &self.profile.qemu_cpu()])
-            .args(["-plugin", &format!("file={},profile={}{options}", plugin().display(), self.profile)])
+            .args(["-plugin", &format!("file={},profile={}{options}", PLUGIN.display(), self.profile)])
             .words("-serial file:/dev/stdout -serial file:/dev/stderr")
             .args(["-serial", &format!("file:{}", log.display())])
             .arg("-kernel")
-            .arg(linux_kernel())
+            .arg(&*KERNEL)
             .arg("-initrd")
             .arg(&disk)
             .args(["-append", &self.arguments])
@@ -138,7 +165,8 @@ impl Linux {
         let entry = |name: &str, mode, bytes| (cpio::NewcBuilder::new(name).mode(mode), Cursor::new(bytes));
         let folders = ["bin", "lib64", "usr", "usr/lib"].map(|name| entry(name, 0o040_755, Vec::new()));
         let texts = [("init", INIT), ("script", script)].map(|(name, text)| (name, text.as_bytes().to_vec()));
-        let copies = self.files.iter().map(|(name, source)| (name.to_str().unwrap(), fs::read(source).unwrap()));
+        let copies =
+            self.files.iter().map(|(name, source)| (name.to_str().unwrap(), fs::read(source).unwrap()));
         let files = texts.into_iter().chain(copies).map(|(name, bytes)| entry(name, 0o100_755, bytes));
         cpio::write_cpio(folders.into_iter().chain(files), Vec::new()).unwrap()
     }

@@ -8,13 +8,11 @@ use crate::profile::{Core, FIXED};
 const ANY: u64 = u64::MAX;
 const LOW_FOUR: u64 = 0b1111;
 
-pub(crate) fn counting(core: Core, code: u16) -> u64 {
-    let event = code as u8;
+pub(crate) fn counting(core: Core, select: u64) -> u64 {
+    let (code, event) = (select as u16, select as u8);
     match core {
-        Core::Skylake => match (code, event) {
-            (0x01C0, _) => 0b10,
-            _ => ANY,
-        },
+        Core::Skylake if code == 0x01C0 && select & QUALIFIERS == 0 => 0b10,
+        Core::Skylake => ANY,
         Core::SunnyCove => match (code, event) {
             (0x04A3 | 0x10A3 | 0x14A3, _) => ANY,
             (_, 0x03..=0x0A | 0x1F..=0x28 | 0x32 | 0x48..=0x56 | 0x60..=0x8B | 0xA3 | 0xA8..=0xB0) => {
@@ -37,7 +35,7 @@ pub(crate) fn counting(core: Core, code: u16) -> u64 {
             (0x01CD, _) => !0b11,
             (0x02CD, _) => 0b11,
             (0x87D0, _) => ANY,
-            (0x00E0 | 0x012A | 0x012B, _) | (_, 0x20 | 0xD0..=0xDF) => LOW_FOUR,
+            (0x00E0, _) | (_, 0x20 | 0xD0..=0xDF) => LOW_FOUR,
             _ => ANY,
         },
         Core::Crestmont | Core::Skymont => match code {

@@ -270,7 +270,7 @@ impl Pmu {
             Some(Violation::PseudoCode { counter, code })
         } else if self.shape.under_kvm() {
             None // the host chooses the real counter
-        } else if placement::counting(core, code) >> counter & 1 == 0 {
+        } else if placement::counting(core, select) >> counter & 1 == 0 {
             Some(Violation::WrongCounter { counter, code })
         } else if self.pebs() >> counter & 1 == 0 {
             None

@@ -1,0 +1,282 @@
+/* What profiling costs, measured from inside a program that uses only Linux's ABI.
+ *
+ *   bench ROW...             prints "ROW INSTRUCTIONS ACCESSES" for one operation of each row
+ *   bench error PROGRAM...   prints "error PERCENT": the mean error of 20 multiplexed counts of PROGRAM
+ *
+ * Under -icount the TSC advances by one for each instruction, and the virtual PMU counts the accesses to its own
+ * registers. Most rows time the same work with and without the operation, and divide the difference. */
+#define _GNU_SOURCE
+#include <cpuid.h>
+#include <fcntl.h>
+#include <linux/perf_event.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#include <x86intrin.h>
+
+enum { INSTRUCTIONS = 0x00C0, BRANCHES = 0x00C4, LOADS = 0x81D0, STORES = 0x82D0 };
+enum { BASIC = PERF_SAMPLE_IP | PERF_SAMPLE_TID | PERF_SAMPLE_TIME };
+/* Rings are never half full, so nobody is woken. */
+enum { RING_BYTES = 4096 + (1 << 20), ROUNDS = 2000 };
+
+struct cost { double ticks, accesses; };
+
+static void check(int ok, const char *what) {
+    if (!ok) {
+        perror(what);
+        exit(1);
+    }
+}
+
+static struct cost now(void) {
+    unsigned low, high, unused;
+    __cpuid_count(0x42500004, 0, low, high, unused, unused);
+    return (struct cost){__rdtsc(), (uint64_t)high << 32 | low};
+}
+
+static struct cost minus(struct cost a, struct cost b) { return (struct cost){a.ticks - b.ticks, a.accesses - b.accesses}; }
+static struct cost per(struct cost a, double n) { return (struct cost){a.ticks / n, a.accesses / n}; }
+
+static inline long call(long number, long a, long b, long c) {
+    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c) : "rcx", "r11", "memory");
+    return number;
+}
+
+/* Three instructions, one branch and one load a round, two calls below `sampled`. */
+static __attribute__((noipa)) void spin(long rounds) {
+    long word = 0;
+    __asm__ volatile("1: mov %1,%%rax; dec %0; jnz 1b" : "+r"(rounds) : "m"(word) : "rax");
+}
+
+static __attribute__((noipa)) void work(long rounds) {
+    spin(rounds);
+    __asm__ volatile("");
+}
+
+static struct perf_event_attr counting(uint64_t config) {
+    return (struct perf_event_attr){.size = sizeof(struct perf_event_attr), .type = PERF_TYPE_RAW, .config = config, .exclude_kernel = 1};
+}
+
+static int open_on(pid_t task, struct perf_event_attr attr) {
+    int fd = syscall(SYS_perf_event_open, &attr, task, -1, -1, 0);
+    check(fd >= 0, "perf_event_open");
+    return fd;
+}
+
+static void close_all(int *fds, int n) {
+    while (n--) close(fds[n]);
+}
+
+/* Runs `body` with the event enabled, and counts the samples. Any other record would spoil the figure. */
+static struct cost sampled(struct perf_event_attr attr, void (*body)(long), long rounds, long *samples) {
+    attr.disabled = 1;
+    int fd = open_on(0, attr);
+    struct perf_event_mmap_page *page = mmap(0, RING_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    check(page != MAP_FAILED, "mmap");
+    struct cost start = now();
+    ioctl(fd, PERF_EVENT_IOC_ENABLE, 0);
+    body(rounds);
+    ioctl(fd, PERF_EVENT_IOC_DISABLE, 0);
+    struct cost cost = minus(now(), start);
+    *samples = 0;
+    for (uint64_t at = 0; at < page->data_head; ++*samples) {
+        struct perf_event_header *record = (void *)((char *)page + 4096 + at);
+        check(record->type == PERF_RECORD_SAMPLE, "a record that is no sample");
+        at += record->size;
+    }
+    munmap(page, RING_BYTES);
+    close(fd);
+    return cost;
+}
+
+static struct cost sample(uint64_t config, int precise, uint64_t fields, long period_in_rounds, long due) {
+    struct perf_event_attr attr = counting(config);
+    long none, samples, rounds = due * period_in_rounds + period_in_rounds / 2;
+    attr.precise_ip = precise, attr.sample_type = fields, attr.sample_period = 1 << 30;
+    struct cost base = sampled(attr, work, rounds, &none);
+    attr.sample_period = period_in_rounds * (config == INSTRUCTIONS ? 3 : 1);
+    struct cost cost = sampled(attr, work, rounds, &samples);
+    check(none == 0 && labs(samples - due) <= 1, "a wrong number of samples");
+    return per(minus(cost, base), samples);
+}
+
+static struct cost overflow(long n) { return sample(INSTRUCTIONS, 0, BASIC, 5003, 1000); }
+static struct cost pebs(long n) { return sample(LOADS, 2, BASIC | PERF_SAMPLE_ADDR | PERF_SAMPLE_CALLCHAIN, 5003, 1000); }
+static struct cost large_pebs(long n) { return sample(LOADS, 2, BASIC | PERF_SAMPLE_ADDR, 4001, 3000); }
+
+static struct cost read_counter(long n) {
+    int fd = open_on(0, counting(INSTRUCTIONS));
+    uint64_t count, bytes = 0;
+    struct cost start = now();
+    for (int i = 0; i < ROUNDS; i++) bytes += call(SYS_read, fd, (long)&count, 8);
+    struct cost cost = per(minus(now(), start), ROUNDS);
+    check(bytes == 8 * ROUNDS && count > ROUNDS, "read");
+    close(fd);
+    return cost;
+}
+
+static struct cost toggle(long n) {
+    int fd = open_on(0, counting(INSTRUCTIONS));
+    long failed = 0;
+    struct cost start = now();
+    for (int i = 0; i < ROUNDS; i++) {
+        failed |= call(SYS_ioctl, fd, PERF_EVENT_IOC_DISABLE, 0);
+        failed |= call(SYS_ioctl, fd, PERF_EVENT_IOC_ENABLE, 0);
+    }
+    struct cost cost = per(minus(now(), start), ROUNDS);
+    check(!failed, "ioctl");
+    close(fd);
+    return cost;
+}
+
+/* A thread that answers each byte with a byte, and otherwise sleeps. */
+struct echo { pthread_t thread; int in[2], out[2]; volatile pid_t id; };
+
+static void *answer(void *argument) {
+    struct echo *echo = argument;
+    char byte;
+    echo->id = syscall(SYS_gettid);
+    while (call(SYS_read, echo->in[0], (long)&byte, 1) == 1) call(SYS_write, echo->out[1], (long)&byte, 1);
+    return 0;
+}
+
+static struct cost round_trips(struct echo *echo, int rounds) {
+    char byte = 0;
+    struct cost start = now();
+    for (int i = 0; i < rounds; i++) {
+        call(SYS_write, echo->in[1], (long)&byte, 1);
+        call(SYS_read, echo->out[0], (long)&byte, 1);
+    }
+    return per(minus(now(), start), rounds);
+}
+
+static void start_echo(struct echo *echo) {
+    check(!pipe(echo->in) && !pipe(echo->out) && !pthread_create(&echo->thread, 0, answer, echo), "echo");
+    round_trips(echo, 10);
+}
+
+static void stop_echo(struct echo *echo) {
+    close(echo->in[1]);
+    pthread_join(echo->thread, 0);
+    close(echo->in[0]);
+    close_all(echo->out, 2);
+}
+
+/* With `n` events open on a third thread, which sleeps. */
+static struct cost context_switch(long n) {
+    static int others[1000];
+    struct echo partner, sleeper;
+    start_echo(&partner), start_echo(&sleeper);
+    for (int i = 0; i < n; i++) others[i] = open_on(sleeper.id, counting(BRANCHES));
+    struct cost base = round_trips(&partner, ROUNDS);
+    int fds[] = {open_on(0, counting(INSTRUCTIONS)), open_on(0, counting(BRANCHES)), open_on(0, counting(LOADS)), open_on(0, counting(STORES))};
+    struct cost cost = round_trips(&partner, ROUNDS);
+    close_all(fds, 4), close_all(others, n);
+    stop_echo(&partner), stop_echo(&sleeper);
+    return n ? cost : minus(cost, base);
+}
+
+static __attribute__((noipa)) struct cost lap(void) {
+    static struct cost last;
+    spin(1000);
+    struct cost before = last;
+    return minus(last = now(), before);
+}
+
+/* A rotation is a lap of a fixed loop in which the PMU was touched. */
+static struct cost rotation(long n) {
+    static int fds[1000];
+    for (int i = 0; i < n; i++) fds[i] = open_on(0, counting(BRANCHES));
+    struct cost sum = {0}, one;
+    double quiet = 1e9, rotations = 0;
+    for (long laps = 0; rotations < 20; laps++) {
+        one = lap();
+        check(laps < 1000000, "no rotation");
+        if (laps < 2) continue;
+        if (one.accesses) sum.ticks += one.ticks, sum.accesses += one.accesses, rotations++;
+        else if (one.ticks < quiet) quiet = one.ticks;
+    }
+    close_all(fds, n);
+    return minus(per(sum, rotations), (struct cost){quiet, 0});
+}
+
+static void system_calls(long rounds) {
+    while (rounds--) call(SYS_getppid, 0, 0, 0);
+}
+
+static struct cost tracepoint(long n) {
+    struct perf_event_attr attr = {.size = sizeof attr, .type = PERF_TYPE_TRACEPOINT, .sample_period = 1, .sample_type = BASIC | PERF_SAMPLE_RAW};
+    FILE *id = fopen("/sys/kernel/tracing/events/raw_syscalls/sys_enter/id", "r");
+    check(id && fscanf(id, "%llu", &attr.config) == 1, "the tracepoint's id");
+    struct cost start = now();
+    system_calls(ROUNDS);
+    struct cost base = minus(now(), start);
+    long few, many;
+    struct cost fixed = sampled(attr, system_calls, 0, &few), cost = sampled(attr, system_calls, ROUNDS, &many);
+    check(many - few == ROUNDS, "a wrong number of samples");
+    return per(minus(minus(cost, fixed), base), ROUNDS);
+}
+
+/* Counts branches and loads of a program, `n` events in all, and scales them as perf does. */
+static void count_program(char **argv, int n, double *counts) {
+    int gate[2], fds[20], status;
+    check(!pipe(gate), "pipe");
+    pid_t child = fork();
+    if (!child) {
+        dup2(open("/dev/null", O_WRONLY), 1);
+        if (read(gate[0], &status, 1) == 1) execvp(argv[0], argv);
+        _exit(127);
+    }
+    for (int i = 0; i < n; i++) {
+        struct perf_event_attr attr = counting(i % 2 ? LOADS : BRANCHES);
+        attr.disabled = attr.enable_on_exec = 1;
+        attr.read_format = PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING;
+        fds[i] = open_on(child, attr);
+    }
+    check(write(gate[1], "", 1) == 1 && waitpid(child, &status, 0) == child && status == 0, argv[0]);
+    for (int i = 0; i < n; i++) {
+        uint64_t value[3];
+        check(read(fds[i], value, sizeof value) == sizeof value, "read");
+        counts[i] = value[2] ? (double)value[0] * value[1] / value[2] : 0;
+    }
+    close_all(fds, n), close_all(gate, 2);
+}
+
+static double multiplexing_error(char **argv) {
+    double truth[2], scaled[20], sum = 0;
+    count_program(argv, 2, truth);
+    count_program(argv, 20, scaled);
+    for (int i = 0; i < 20; i++) sum += __builtin_fabs(scaled[i] / truth[i % 2] - 1);
+    return 100 * sum / 20;
+}
+
+static const struct { const char *name; struct cost (*measure)(long); long n; } rows[] = {
+    {"overflow", overflow}, {"pebs", pebs}, {"large-pebs", large_pebs}, {"read", read_counter}, {"toggle", toggle},
+    {"switch", context_switch}, {"switch-10", context_switch, 10}, {"switch-1000", context_switch, 1000},
+    {"rotation", rotation, 20}, {"rotation-160", rotation, 160}, {"tracepoint", tracepoint},
+};
+
+int main(int argc, char **argv) {
+    cpu_set_t here;
+    CPU_ZERO(&here);
+    CPU_SET(sched_getcpu(), &here);
+    check(!sched_setaffinity(0, sizeof here, &here), "sched_setaffinity");
+    if (argc > 2 && !strcmp(argv[1], "error")) return printf("error %.4f\n", multiplexing_error(argv + 2)) < 0;
+    for (int i = 1; i < argc; i++) {
+        size_t row = 0;
+        while (row < sizeof rows / sizeof *rows && strcmp(rows[row].name, argv[i])) row++;
+        if (row == sizeof rows / sizeof *rows) return fprintf(stderr, "no row is called %s\n", argv[i]), 2;
+        struct cost cost = rows[row].measure(rows[row].n);
+        printf("%s %.1f %.2f\n", argv[i], cost.ticks, cost.accesses);
+        fflush(stdout);
+    }
+    return 0;
+}

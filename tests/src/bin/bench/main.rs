@@ -1,0 +1,59 @@
+//! The benchmark: bareperf beside Linux, on the same virtual machine. `docs/performance.md` has the method.
+//!
+//! It prints tables in Markdown, and exits with status 1 if a figure misses its bound.
+
+mod costs;
+mod host;
+
+use std::process::ExitCode;
+
+const USAGE: &str = "usage: cargo run -p bareperf-tests --bin bench [PART]
+
+With no PART, all of these:
+  costs          instructions and PMU accesses for each operation, on both kernels
+  scale          how those costs grow with events and CPUs
+  accuracy       the error of multiplexed counts, on both kernels
+  emulator       how much the virtual PMU slows QEMU down
+  host           whole runs beside Linux and cachegrind, and the memory of a long recording
+
+For tuning and CI, without booting Linux:
+  ours [ROW...]  our costs beside those in docs/performance.md; fails if one is 10% worse";
+
+/// Prints a table, and remembers whether every row kept its bound.
+struct Report {
+    missed: bool,
+}
+
+impl Report {
+    fn table(&self, headings: &[&str]) {
+        println!("\n| {} |\n|{}", headings.join(" | "), "---|".repeat(headings.len()));
+    }
+
+    fn row(&mut self, cells: &[String], holds: bool) {
+        println!("| {}{} |", cells.join(" | "), if holds { "" } else { " **missed**" });
+        self.missed |= !holds;
+    }
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    let parts = [
+        ("costs", costs::compare as fn(&mut Report)),
+        ("scale", costs::scale),
+        ("accuracy", costs::accuracy),
+        ("emulator", host::emulator),
+        ("host", host::whole_runs),
+    ];
+    let report = &mut Report { missed: false };
+    match (&arguments[..], parts.iter().find(|(name, _)| arguments == [*name])) {
+        ([], _) => parts.iter().for_each(|(_, part)| part(report)),
+        (["ours", rows @ ..], _) => costs::against_published(report, rows),
+        (_, Some((_, part))) => part(report),
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    }
+    ExitCode::from(u8::from(report.missed))
+}

@@ -1,0 +1,77 @@
+//! The virtual PMU counts what retires, however often QEMU attempts it.
+
+use bareperf_tests::{bareperf, compile, perf, scratch};
+
+/// Instructions, branches, loads and stores of each piece of `exact.c`, worked out from its code.
+const KNOWN: &str = include_str!("../programs/exact.txt");
+
+fn pieces(machine: &str) -> String {
+    bareperf(machine).arg("run").arg(compile("exact.c", &["-static"])).ok().text()
+}
+
+#[test]
+fn every_piece_counts_as_it_retires() {
+    assert_eq!(pieces("--cpu icelake"), KNOWN);
+}
+
+#[test]
+fn cpus_that_take_turns_count_the_same() {
+    assert_eq!(pieces("--cpu skylake --smp 4"), KNOWN);
+}
+
+/// Here QEMU runs a `rep` in one go, and retries a misaligned `lock`.
+#[test]
+fn parallel_cpus_count_the_same() {
+    assert_eq!(pieces("--cpu icelake --smp 2 --parallel"), KNOWN);
+}
+
+#[test]
+fn single_stepping_counts_the_same() {
+    assert_eq!(pieces("--cpu icelake --pmu-opt step=on"), KNOWN);
+}
+
+/// The NMIs land on every kind of piece, between an `rdpmc` and its emulation too.
+#[test]
+fn interrupts_pebs_and_the_simulation_add_nothing() {
+    let folder = scratch();
+    let record = bareperf("--cpu sapphirerapids --smp 1 record -e cycles:u,branches:upp -c 211 --");
+    assert_eq!(record.arg(compile("exact.c", &["-static"])).dir(&folder).ok().text(), KNOWN);
+}
+
+#[test]
+fn a_loop_of_n_rounds_counts_3n_instructions_n_branches_and_n_loads() {
+    let counts = |rounds: u64| {
+        let events = ["instructions:u", "branches:u", "r81d0:u"];
+        // As many digits each time, so that reading the argument costs the same.
+        let output =
+            bareperf(&format!("--cpu icelake stat -x, -e {} -- loop {rounds:08}", events.join(","))).ok();
+        events.map(|event| output.count(event))
+    };
+    let [instructions, branches, loads] = counts(1);
+    assert!(instructions < 1000, "{instructions} instructions are more than a few");
+    for more in [1, 16_383, 20_000_002] {
+        assert_eq!(counts(1 + more), [instructions + 3 * more, branches + more, loads + more]);
+    }
+}
+
+#[test]
+fn samples_are_the_count_divided_by_the_period() {
+    let folder = scratch();
+    let total = bareperf("--cpu icelake stat -x, -e instructions:u,branches:u -- loop 3000000").ok();
+    for (event, precision, period) in [
+        ("instructions:u", "", 10_007),
+        ("instructions:u", "", 65_536),
+        ("instructions:u", "", 4_000_000),
+        ("instructions:u", "pp", 20_000),
+        ("branches:u", "", 5_461),
+    ] {
+        bareperf(&format!("--cpu icelake record -e {event}{precision} -c {period} -- loop 3000000"))
+            .dir(&folder)
+            .ok();
+        let samples = perf("script -F ip").dir(&folder).ok().text().lines().count() as u64;
+        assert!(
+            samples.abs_diff(total.count(event) / period) <= 1,
+            "{samples} samples of {event} at {period}"
+        );
+    }
+}

@@ -1,0 +1,100 @@
+//! The model against Intel's published event lists, which are read from beside the checkout.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use bareperf_vpmu::{Event, Fidelity, NoMemory, Options, Pmu, Profile};
+use serde_json::Value;
+
+const LISTS: [(Profile, usize, &str); 7] = [
+    (Profile::Skylake, 0, "SKX/events/skylakex_core.json"),
+    (Profile::Icelake, 0, "ICX/events/icelakex_core.json"),
+    (Profile::SapphireRapids, 0, "SPR/events/sapphirerapids_core.json"),
+    (Profile::MeteorLake, 0, "MTL/events/meteorlake_redwoodcove_core.json"),
+    (Profile::MeteorLake, 1, "MTL/events/meteorlake_crestmont_core.json"),
+    (Profile::LunarLake, 0, "LNL/events/lunarlake_lioncove_core.json"),
+    (Profile::LunarLake, 1, "LNL/events/lunarlake_skymont_core.json"),
+];
+
+/// Calls `check` with a fresh PMU, the name, the event select bits and a counter, for all that Intel allows.
+fn for_each_placement(test: &str, mut check: impl FnMut(Pmu, &str, u64, u32)) {
+    let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data/intel-perfmon");
+    let folder = std::env::var_os("BAREPERF_EVENT_DATA").map_or_else(beside, PathBuf::from);
+    if !folder.is_dir() {
+        return writeln!(std::io::stderr(), "\nSKIPPED {test}: Intel's event lists are not here").unwrap();
+    }
+    for (profile, cpu, file) in LISTS {
+        let list: Value = serde_json::from_slice(&std::fs::read(folder.join(file)).unwrap()).unwrap();
+        for event in list["Events"].as_array().unwrap() {
+            let text = |key: &str| event[key].as_str().unwrap_or("0");
+            let number = |key: &str| match text(key).split(',').next().unwrap().trim() {
+                hex if hex.to_lowercase().starts_with("0x") => u64::from_str_radix(&hex[2..], 16).unwrap(),
+                decimal => decimal.parse().unwrap(),
+            };
+            let fields = [
+                ("EventCode", 0),
+                ("UMask", 8),
+                ("EdgeDetect", 18),
+                ("Invert", 23),
+                ("CounterMask", 24),
+                ("UMaskExt", 40),
+            ];
+            let select = fields.into_iter().map(|(key, shift)| number(key) << shift).sum();
+            for counter in text("Counter").split(',').filter_map(|counter| counter.trim().parse().ok()) {
+                let mut pmu = Pmu::new(profile, cpu, &Options::default());
+                let msr = if profile == Profile::LunarLake { 0x1901 + 4 * counter } else { 0x186 + counter };
+                let name = format!("{profile} {}", text("EventName"));
+                pmu.wrmsr(msr, 0x41_0000 | select, &mut NoMemory).expect(&name);
+                if number("MSRIndex") != 0 {
+                    pmu.wrmsr(number("MSRIndex") as u32, number("MSRValue"), &mut NoMemory).expect(&name);
+                }
+                check(pmu, &name, select, counter);
+            }
+        }
+    }
+}
+
+#[test]
+fn no_placement_that_intel_lists_is_a_violation() {
+    let mut refused = Vec::new();
+    for_each_placement("no_placement_that_intel_lists_is_a_violation", |mut pmu, name, _, _| {
+        refused.extend(pmu.take_violations().iter().map(|violation| format!("{name}: {violation}")));
+    });
+    assert!(refused.is_empty(), "{}", refused.join("\n"));
+}
+
+#[test]
+fn a_modelled_code_counts_what_its_name_says() {
+    use Event::*;
+    let meanings: &[(&[&str], Event)] = &[
+        (&["BR_MISP_RETIRED.ALL_BRANCHES"], Mispredicts),
+        (&["BR_INST_RETIRED.ALL_BRANCHES"], Branches),
+        (&["ALL_LOADS"], Loads),
+        (&["ALL_STORES", "STORE_SAMPLE", "STORE_LATENCY"], Stores),
+        (&["REF_TSC", "CPU_CLK_UNHALTED.REF"], ReferenceCycles),
+        (&["CPU_CLK_UNHALTED.THREAD", "CPU_CLK_UNHALTED.CORE", "TOTAL_CYCLES_PS"], Cycles),
+        (&["INST_RETIRED.ANY", "INST_RETIRED.PREC_DIST"], Instructions),
+        (&["TOPDOWN.SLOTS"], Slots),
+        (&["RETIRED.L1_HIT"], LoadL1),
+        (&["RETIRED.L2_HIT", "RETIRED.L1_MISS", "L1D.REPLACEMENT", "ALL_DEMAND_DATA_RD"], LoadL2),
+        (&["RETIRED.L3_HIT", "RETIRED.L2_MISS", "LONGEST_LAT_CACHE.REFERENCE"], LoadL3),
+        (&["RETIRED.L3_MISS", "LONGEST_LAT_CACHE.MISS"], LoadMemory),
+        (&["ALL_CODE_RD", "IFTAG_MISS", "ICACHE.MISSES"], FetchL2),
+        (&["STLB_MISS_LOADS", "DTLB_LOAD_MISSES.WALK_COMPLETED"], LoadWalk),
+        (&["STLB_MISS_STORES", "DTLB_STORE_MISSES.WALK_COMPLETED"], StoreWalk),
+        (&["ITLB_MISSES.WALK_COMPLETED"], FetchWalk),
+        (&["LD_BLOCKS.STORE_FORWARD"], StoreForwardBlocks),
+    ];
+    let mut wrong = Vec::new();
+    for_each_placement("a_modelled_code_counts_what_its_name_says", |mut pmu, name, select, counter| {
+        let has_extra_register =
+            ["OCR.", "OFFCORE_RESPONSE", "LOAD_LATENCY"].iter().any(|part| name.contains(part));
+        if pmu.fidelity(select) != Fidelity::NotModelled && !has_extra_register {
+            let meaning = meanings.iter().find(|(parts, _)| parts.iter().any(|part| name.contains(part)));
+            meaning.into_iter().for_each(|&(_, event)| pmu.count(event, 1, &mut NoMemory));
+            wrong.extend((pmu.rdpmc(counter) != Ok(1)).then(|| name.to_string()));
+        }
+    });
+    wrong.dedup();
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}

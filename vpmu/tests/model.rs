@@ -1,0 +1,409 @@
+//! The model against the rules in Intel's manual. Registers are named by their numbers, as the manual gives them.
+
+use bareperf_vpmu::sim::{Access, Level, Memory, Predictor, Purpose};
+use bareperf_vpmu::{
+    Event, Fidelity, Machine, Options, PRIVATE_LEAF, Pmu, Profile, Ring, Snapshot, Violation,
+};
+
+const DS: u64 = 0x1000;
+const BUFFER: u64 = 0x1200;
+
+/// A PMU with a debug store.
+struct Rig {
+    pmu: Pmu,
+    ram: Ram,
+}
+
+struct Ram(Vec<u8>);
+
+impl Ram {
+    fn part(&mut self, address: u64, len: usize) -> Result<&mut [u8], &'static str> {
+        let start = address.checked_sub(DS).ok_or("not mapped")? as usize;
+        self.0.get_mut(start..start + len).ok_or("not mapped")
+    }
+}
+
+impl Machine for Ram {
+    fn read(&mut self, address: u64, bytes: &mut [u8]) -> Result<(), &'static str> {
+        self.part(address, bytes.len()).map(|part| bytes.copy_from_slice(part))
+    }
+
+    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), &'static str> {
+        self.part(address, bytes.len()).map(|part| part.copy_from_slice(bytes))
+    }
+
+    fn snapshot(&mut self) -> Snapshot {
+        let load = Access { address: 0xDA7A, level: Level::L3, walked: true };
+        let registers = std::array::from_fn(|number| 100 + number as u64);
+        Snapshot { ip: 0x10, next_ip: 0x13, flags: 2, registers, tsc: 77, load, ..Snapshot::default() }
+    }
+}
+
+fn minus(period: u64) -> u64 {
+    (1 << 48) - period
+}
+
+impl Rig {
+    fn new(profile: Profile, cpu: usize, options: &[&str]) -> Rig {
+        let mut pmu = Pmu::new(profile, cpu, &Options::parse(options).unwrap());
+        pmu.set_lvtpc(0x400);
+        Rig { pmu, ram: Ram(vec![0; 0x2000]) }
+    }
+
+    fn of(profile: Profile) -> Rig {
+        Rig::new(profile, 0, &[])
+    }
+
+    #[track_caller]
+    fn write(&mut self, writes: &[(u32, u64)]) {
+        for &(msr, value) in writes {
+            assert!(!self.faults(msr, value), "{msr:#x} = {value:#x}");
+        }
+    }
+
+    fn faults(&mut self, msr: u32, value: u64) -> bool {
+        self.pmu.wrmsr(msr, value, &mut self.ram).is_err()
+    }
+
+    fn read(&self, msr: u32) -> u64 {
+        self.pmu.rdmsr(msr).unwrap()
+    }
+
+    fn count(&mut self, event: Event, times: u64) {
+        self.pmu.count(event, times, &mut self.ram);
+    }
+
+    fn poke(&mut self, address: u64, value: u64) {
+        self.ram.write(address, &value.to_le_bytes()).unwrap();
+    }
+
+    fn peek(&mut self, address: u64) -> u64 {
+        u64::from_le_bytes(self.ram.part(address, 8).unwrap().try_into().unwrap())
+    }
+
+    fn debug_store(&mut self, room: u64, threshold: u64) {
+        for (offset, value) in [(0x20, 0), (0x28, 0), (0x30, room), (0x38, threshold)] {
+            self.poke(DS + offset, BUFFER + value);
+        }
+        self.write(&[(0x38F, 0), (0x600, DS)]);
+    }
+
+    /// PEBS on general-purpose counter `n`, with a period of 100.
+    fn start_pebs(&mut self, n: u32, select: u64) {
+        self.poke(DS + 0x40 + 8 * u64::from(n), minus(100));
+        self.write(&[
+            (0x4C1 + n, minus(100)),
+            (0x186 + n, 0x41_0000 | select),
+            (0x3F1, 1 << n),
+            (0x38F, 1 << n),
+        ]);
+    }
+
+    fn records(&mut self) -> Vec<u64> {
+        (BUFFER..self.peek(DS + 0x28)).step_by(8).map(|address| self.peek(address)).collect()
+    }
+}
+
+#[test]
+fn each_profile_enumerates_its_counters() {
+    for (profile, cpu, version, general, fixed, format) in [
+        (Profile::Skylake, 0, 4, 0xF, 0x7, 3),
+        (Profile::Icelake, 0, 5, 0xFF, 0xF, 4),
+        (Profile::SapphireRapids, 1, 5, 0xFF, 0xF, 4),
+        (Profile::MeteorLake, 0, 5, 0xFF, 0xF, 5),
+        (Profile::MeteorLake, 1, 5, 0xFF, 0x7, 5),
+        (Profile::LunarLake, 2, 6, 0x3FF, 0xF, 6),
+        (Profile::LunarLake, 3, 6, 0xFF, 0x77, 6),
+        (Profile::KvmGuest, 0, 2, 0xFF, 0x7, 4),
+    ] {
+        let rig = Rig::new(profile, cpu, &[]);
+        let [eax, _, _, edx] = rig.pmu.cpuid(0xA, 0);
+        let mut masks = [(1 << (eax >> 8 & 0xFF)) - 1, (1 << (edx & 31)) - 1];
+        if rig.pmu.cpuid(7, 0)[3] & 1 << 15 != 0 {
+            assert_eq!(masks, [0xFF, 0x7], "leaf 0xA gives the common part");
+            masks.copy_from_slice(&rig.pmu.cpuid(0x23, 1)[..2]);
+        }
+        assert_eq!(
+            (eax & 0xFF, masks, rig.read(0x345) >> 8 & 15),
+            (version, [general, fixed], format),
+            "{profile}"
+        );
+        for n in 0..16 {
+            assert_eq!(rig.pmu.rdpmc(n).is_ok(), general >> n & 1 != 0);
+            assert_eq!(rig.pmu.rdpmc(0x4000_0000 + n).is_ok(), fixed >> n & 1 != 0);
+        }
+    }
+}
+
+#[test]
+fn reserved_bits_and_absent_registers_fault() {
+    use Profile::*;
+    for (profile, msr, value) in [
+        (Icelake, 0x4C1, -100i64 as u64),
+        (Icelake, 0x309, 1 << 48),
+        (Icelake, 0x186, 1 << 21),
+        (Icelake, 0x18E, 0),
+        (Icelake, 0x38F, 1 << 8),
+        (Icelake, 0x38D, 1 << 16),
+        (Icelake, 0x38E, 0),
+        (Icelake, 0x390, u64::MAX),
+        (Icelake, 0x3F2, 1 << 4),
+        (Icelake, 0x3F7, 1 << 3),
+        (Icelake, 0x600, 1 << 47),
+        (Icelake, 0x1A0, 0),
+        (Icelake, 0x1900, 0),
+        (Skylake, 0x186, 1 << 34),
+        (Skylake, 0x3F2, 0),
+        (Skylake, 0x30C, 0),
+        (KvmGuest, 0x391, 0),
+        (KvmGuest, 0x1A6, 0),
+        (KvmGuest, 0x3F6, 4),
+        (KvmGuest, 0x3F1, 1 << 32),
+        (KvmGuest, 0x1D9, 1 << 14),
+        (LunarLake, 0x18E, 0),
+        (LunarLake, 0x1902, 0),
+    ] {
+        assert!(Rig::of(profile).faults(msr, value), "{profile}: {msr:#x} = {value:#x}");
+    }
+}
+
+#[test]
+fn a_counter_needs_its_ring_and_both_enables() {
+    let mut rig = Rig::of(Profile::Icelake);
+    rig.write(&[
+        (0x186, 0x41_00C0),
+        (0x187, 0x42_00C0),
+        (0x188, 0x03_00C0),
+        (0x189, 0x43_00C0),
+        (0x38D, 0b10),
+    ]);
+    rig.write(&[(0x38F, 1 << 32 | 0b0111)]);
+    rig.count(Event::Instructions, 5);
+    rig.pmu.set_ring(Ring::Kernel);
+    rig.count(Event::Instructions, 70);
+    assert_eq!([0xC1, 0xC2, 0xC3, 0xC4, 0x309].map(|msr| rig.read(msr)), [5, 70, 0, 0, 5]);
+    assert_eq!(rig.pmu.cpuid(PRIVATE_LEAF + 3, 0), [5, 0, 70, 0]);
+}
+
+#[test]
+fn the_legacy_counter_sign_extends_bit_31() {
+    let mut rig = Rig::of(Profile::Icelake);
+    rig.write(&[(0xC1, minus(3_000_000_000)), (0xC2, 0x8000_0000)]);
+    assert_eq!([rig.read(0xC1), rig.read(0x4C2)], [1_294_967_296, 0xFFFF_8000_0000]);
+}
+
+#[test]
+fn delivery_masks_lvtpc_and_a_masked_pmi_waits() {
+    let mut rig = Rig::of(Profile::Icelake);
+    let overflow = |rig: &mut Rig| {
+        rig.write(&[(0x4C1, minus(10)), (0x186, 0x51_00C4)]);
+        rig.count(Event::Branches, 9);
+        assert!(!rig.pmu.pmi_pending());
+        rig.count(Event::Branches, 1);
+        rig.pmu.take_pmi()
+    };
+    assert!(overflow(&mut rig) && rig.pmu.lvtpc_masked());
+    assert!(!overflow(&mut rig));
+    rig.write(&[(0x390, 1)]);
+    assert!(!overflow(&mut rig), "acknowledging cancelled the second");
+    rig.pmu.set_lvtpc(0x400);
+    assert!(rig.pmu.take_pmi());
+}
+
+#[test]
+fn freezing_stops_the_counters_until_it_is_acknowledged() {
+    let mut rig = Rig::of(Profile::Skylake);
+    rig.write(&[(0x1D9, 1 << 12), (0x4C1, minus(10)), (0x186, 0x51_00C4)]);
+    rig.count(Event::Branches, 15);
+    assert_eq!([rig.read(0xC1), rig.read(0x38E)], [0, 1 << 59 | 1]);
+    rig.write(&[(0x390, 1 << 59)]);
+    rig.count(Event::Branches, 2);
+    assert_eq!(rig.read(0xC1), 2);
+}
+
+#[test]
+fn pebs_records_the_event_after_the_overflow_except_with_precise_distribution() {
+    for (counter, events) in [(0, 100), (1, 101)] {
+        let mut rig = Rig::of(Profile::SapphireRapids);
+        rig.debug_store(0x400, 64);
+        rig.start_pebs(counter, 0x81D0);
+        rig.count(Event::Loads, events - 1);
+        assert_eq!((rig.records().len(), rig.read(0x38E)), (0, u64::from(counter) << 1));
+        rig.count(Event::Loads, 1);
+        assert_eq!((rig.records(), rig.read(0x38E)), (vec![32 << 48, 0x10, 1 << counter, 77], 0));
+        rig.count(Event::Loads, events + 7);
+        assert_eq!([rig.read(0x4C1 + counter), rig.read(0x38E)], [minus(93), 1 << 62]);
+        assert!(rig.pmu.take_pmi());
+    }
+}
+
+#[test]
+fn records_have_the_layout_of_their_format() {
+    let mut rig = Rig::of(Profile::Skylake);
+    rig.debug_store(0x400, 200);
+    rig.start_pebs(2, 0x81D0);
+    rig.count(Event::Loads, 101);
+    let record = rig.records();
+    assert_eq!(record[..11], [2, 0x13, 100, 103, 101, 102, 106, 107, 105, 104, 108]);
+    assert_eq!(record[18..], [1 << 2, 0xDA7A, 0, 0, 0x10, 0, 77]);
+
+    let mut rig = Rig::of(Profile::Icelake);
+    rig.debug_store(0x400, 200);
+    rig.write(&[(0x3F2, 0b11), (0x3F6, 30)]);
+    rig.start_pebs(5, 1 << 34 | 0x01CD);
+    rig.count(Event::LoadL2, 1000);
+    rig.count(Event::LoadL3, 101);
+    let record = rig.records();
+    assert_eq!(record[..12], [208 << 48 | 0b11, 0x10, 1 << 5, 77, 0xDA7A, 0x14, 80, 0, 2, 0x13, 100, 101]);
+    assert_eq!((record.len(), rig.pmu.take_violations()), (26, vec![]));
+}
+
+#[test]
+fn the_reload_slots_of_fixed_counters_move_with_the_format() {
+    for (profile, slot) in [(Profile::Icelake, 0x80), (Profile::MeteorLake, 0x140)] {
+        let mut rig = Rig::of(profile);
+        rig.debug_store(0x400, 0x400);
+        rig.poke(DS + slot, minus(200));
+        rig.write(&[(0x309, minus(1)), (0x38D, 0b10), (0x3F1, 1 << 32), (0x38F, 1 << 32)]);
+        rig.count(Event::Instructions, 1);
+        assert_eq!(rig.read(0x309), minus(200), "{profile}");
+    }
+}
+
+#[test]
+fn a_full_buffer_skips_the_record_and_the_reload() {
+    let mut rig = Rig::of(Profile::SapphireRapids);
+    rig.debug_store(63, 0x400);
+    rig.start_pebs(0, 0x81D0);
+    rig.count(Event::Loads, 1000);
+    assert_eq!((rig.records().len(), rig.read(0xC1), rig.pmu.pmi_pending()), (4, 800, false));
+}
+
+#[test]
+fn golden_cove_gives_no_data_source_without_the_auxiliary_event() {
+    for (auxiliary, source) in [(0, 0), (0x41_8203, 0x14)] {
+        let mut rig = Rig::of(Profile::SapphireRapids);
+        rig.debug_store(0x400, 0x400);
+        rig.write(&[(0x3F2, 1), (0x3F6, 3), (0x186, auxiliary)]);
+        rig.start_pebs(1, 1 << 34 | 0x01CD);
+        rig.write(&[(0x38F, 0b11)]);
+        rig.count(Event::LoadL1, 101);
+        assert_eq!(rig.records()[5..7], [source, 50 << 32 | 80]);
+    }
+}
+
+#[test]
+fn undefined_programming_is_a_violation() {
+    use Violation::*;
+    let after = |profile, steps: &dyn Fn(&mut Rig)| {
+        let mut rig = Rig::of(profile);
+        rig.debug_store(0x400, 0x400);
+        steps(&mut rig);
+        rig.pmu.take_violations()
+    };
+    let ice = |steps: &dyn Fn(&mut Rig)| after(Profile::Icelake, steps);
+    let running = |steps: &dyn Fn(&mut Rig)| {
+        ice(&|rig| {
+            rig.start_pebs(0, 0x81D0);
+            rig.count(Event::Loads, 101);
+            steps(rig);
+        })
+    };
+    assert_eq!(ice(&|rig| rig.start_pebs(4, 0x81D0)), [WrongCounter { counter: 4, code: 0x81D0 }]);
+    assert_eq!(ice(&|rig| rig.start_pebs(0, 0x0300)), [PseudoCode { counter: 0, code: 0x0300 }]);
+    assert!(matches!(ice(&|rig| rig.start_pebs(0, 0x01CD))[..], [LoadLatency { .. }]));
+    assert!(matches!(after(Profile::Skylake, &|rig| rig.start_pebs(0, 0x00C4))[..], [NotPrecise { .. }]));
+    assert!(matches!(
+        after(Profile::SapphireRapids, &|rig| rig.start_pebs(0, 0x00C0))[..],
+        [NotPrecise { .. }]
+    ));
+    for (msr, value) in [(0x4C1, 0), (0x186, 0x41_82D0), (0x3F1, 0), (0x600, 0)] {
+        assert_eq!(running(&|rig| rig.write(&[(msr, value)])), [RunningPebsChanged { counter: 0, msr }]);
+    }
+    assert_eq!(running(&|rig| rig.write(&[(0x186, 0), (0x3F1, 0), (0x4C1, 0)])), []);
+    assert_eq!(running(&|rig| rig.write(&[(0x38F, 0), (0x3F2, 1)])), [UndrainedRecords { bytes: 32 }]);
+    let record_after = |field: u64, value: u64| {
+        running(&|rig| {
+            rig.poke(DS + 0x30, u64::MAX);
+            rig.poke(DS + field, value);
+            rig.count(Event::Loads, 101);
+        })
+    };
+    assert!(matches!(record_after(0x28, 8)[..], [IndexOutsideBuffer { index: 8, .. }]));
+    assert!(matches!(record_after(0x28, 1 << 20)[..], [DebugStoreUnusable { address: 0x10_0000, .. }]));
+}
+
+#[test]
+fn injected_faults_show() {
+    let mut rig = Rig::new(Profile::Icelake, 0, &["break=gp1", " PMI = Off "]);
+    rig.write(&[(0x4C1, minus(1)), (0x4C2, 7), (0x186, 0x51_00C4), (0x187, 0x41_00C4)]);
+    rig.count(Event::Branches, 3);
+    assert_eq!((rig.read(0xC1), rig.read(0xC2), rig.read(0x38E), rig.pmu.take_pmi()), (2, 7, 1, false));
+
+    let mut rig = Rig::new(Profile::Skylake, 0, &["firmware=on"]);
+    rig.count(Event::Instructions, 3);
+    assert_eq!([rig.read(0x309), rig.read(0x392)], [3, 1 << 63 | 1 << 32 | 1]);
+}
+
+#[test]
+fn bad_options_name_their_cause() {
+    let message = |option| Options::parse([option]).unwrap_err().to_string();
+    assert!(message("skew=1").contains("unknown PMU option `skew`"));
+    assert!(message("break=gp10").contains("`gp0` to `gp9`"));
+    assert!(message("counters=0").contains("from 1 to 10"));
+    assert!(message("pmi").contains("`on` or `off`"));
+    assert!("pentium".parse::<Profile>().unwrap_err().to_string().contains("skylake, icelake"));
+}
+
+#[test]
+fn only_simulated_events_and_memory_records_need_the_simulation() {
+    for (code, fidelity, counting, with_pebs) in [
+        (0x00C0, Fidelity::Exact, false, false),
+        (0x81D0, Fidelity::Exact, false, true),
+        (0x003C, Fidelity::Simulated, true, true),
+        (0x412E, Fidelity::Simulated, true, true),
+        (0x010E, Fidelity::NotModelled, false, false),
+        (0x0100_00C0, Fidelity::NotModelled, false, false),
+    ] {
+        let mut rig = Rig::of(Profile::Icelake);
+        rig.write(&[(0x186, 0x41_0000 | code)]);
+        assert_eq!((rig.pmu.fidelity(code), rig.pmu.needs_simulation()), (fidelity, counting), "{code:#x}");
+        rig.write(&[(0x3F1, 1)]);
+        assert_eq!(rig.pmu.needs_simulation(), with_pebs, "{code:#x}");
+    }
+}
+
+#[test]
+fn a_working_set_is_served_by_the_smallest_cache_that_holds_it() {
+    for (kilobytes, level) in [(32, Level::L1), (512, Level::L2), (8192, Level::L3), (16384, Level::Memory)] {
+        let mut memory = Memory::default();
+        let mut pass = || {
+            (0..kilobytes * 16).map(|line| memory.access(line * 64, Purpose::Load, || 12)).collect::<Vec<_>>()
+        };
+        assert!(pass().iter().all(|access| access.level == Level::Memory));
+        assert!(pass().iter().all(|access| access.level == level), "{kilobytes} KiB");
+    }
+}
+
+#[test]
+fn a_large_page_takes_one_walk() {
+    for (shift, walks) in [(12, 1024), (21, 2), (30, 1)] {
+        let mut memory = Memory::default();
+        let walked = (0..1024).filter(|page| memory.access(page << 12, Purpose::Store, || shift).walked);
+        assert_eq!(walked.count(), walks);
+    }
+}
+
+#[test]
+fn the_predictor_learns_patterns_and_not_noise() {
+    let misses = |taken: &mut dyn FnMut(u64) -> bool| {
+        let mut predictor = Predictor::default();
+        (0..10_000).filter(|&round| predictor.conditional(0x40, taken(round))).count()
+    };
+    let mut state = 1u64;
+    assert!(misses(&mut |round| round % 5 == 0) < 30);
+    assert!((4500..5500).contains(&misses(&mut |_| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        state >> 63 == 1
+    })));
+}
