@@ -35,6 +35,12 @@ pub enum IoError {
     Other(String),
 }
 
+impl IoError {
+    pub(crate) fn other(cause: impl Into<String>) -> Self {
+        Self::Other(cause.into())
+    }
+}
+
 /// The streams, result files and Ctrl-C of one job.
 pub trait Io: Send + Sync {
     /// Writes at least one of `bytes`, which is not empty, and says how many.

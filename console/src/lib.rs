@@ -4,24 +4,31 @@
 //! through [`Machine`] and their user through [`Io`], so the same code serves a serial line, a
 //! keyboard and the host command. [`report()`] needs only [`Files`], and runs on the host too.
 #![no_std]
-#![allow(dead_code, unused_imports)]
 
 extern crate alloc;
 
 mod command;
+mod error;
 mod io;
+mod job;
 mod machine;
+mod profile;
+mod report;
+mod sample;
+mod select;
+mod simple;
+mod stat;
+mod text;
 
-use alloc::string::String;
 use alloc::sync::Arc;
-use alloc::vec::Vec;
 
 pub use command::{COMMANDS, Command, CommandSpec, OptionSpec, ParseError, Value, help};
 pub use command::{Record, Report, Stat, Trace};
 pub use io::{File, Files, Io, IoError, OutputFile, Stream};
 pub use machine::{
-    Activity, Entry, Facts, KernelImage, Machine, Outcome, Process, SpawnError, Topic, Verdict,
+    Activity, EachTask, Entry, Facts, KernelImage, Machine, Outcome, Process, SpawnError, Topic, Verdict,
 };
+pub use report::{Rendered, report};
 
 /// The exit status for a command line that makes no sense, as in perf.
 pub const USAGE_STATUS: u8 = 129;
@@ -38,29 +45,38 @@ pub enum Exit {
 }
 
 /// Runs a command to its end on the calling thread. Errors are printed on the job's standard error.
-pub fn execute(command: &Command, _machine: &mut dyn Machine, _io: Arc<dyn Io>) -> Exit {
-    match command {
-        Command::Reboot => Exit::Reboot,
-        Command::Poweroff => Exit::Poweroff,
-        _ => Exit::Status(1),
+pub fn execute(command: &Command, machine: &mut dyn Machine, io: Arc<dyn Io>) -> Exit {
+    let job = &mut job::Job::new(machine, io);
+    job.comments = matches!(command, Command::Stat(stat) if stat.format != command::Format::Text);
+    if matches!(
+        command,
+        Command::Stat(_)
+            | Command::Record(_)
+            | Command::Trace(_)
+            | Command::Run(_)
+            | Command::Selftest { .. }
+    ) {
+        let pmu = job.machine.facts().pmu;
+        job.say(format_args!("PMU: {pmu}"));
     }
-}
-
-/// A finished report.
-#[derive(Debug, Default)]
-pub struct Rendered {
-    /// For standard output.
-    pub text: String,
-    /// For standard error, one line each.
-    pub warnings: Vec<String>,
-    /// The SVG for [`Report::flamegraph`], if that was asked for.
-    pub flamegraph: Option<String>,
-}
-
-/// Reads a profile and reports on it.
-///
-/// # Errors
-/// The profile is missing or damaged.
-pub fn report(options: &Report, files: &dyn Files) -> Result<Rendered, IoError> {
-    files.open(&options.input).map(|_| Rendered::default())
+    let result = match command {
+        Command::Stat(options) => stat::stat(job, options),
+        Command::Record(options) => sample::record(job, options),
+        Command::Trace(options) => sample::trace(job, options),
+        Command::Report(options) => simple::report(job, options),
+        Command::List(patterns) => simple::list(job, patterns),
+        Command::Info(topic) => simple::info(job, *topic),
+        Command::Selftest { list: true, .. } => simple::list_selftests(job),
+        Command::Selftest { names, .. } => simple::selftest(job, names),
+        Command::Run(program) => simple::run(job, program),
+        Command::Ls(paths) => simple::ls(job, paths),
+        Command::Help(name) => job.print(&help(*name)).map(|()| 0),
+        Command::Reboot => return Exit::Reboot,
+        Command::Poweroff => return Exit::Poweroff,
+    };
+    Exit::Status(result.unwrap_or_else(|error| {
+        job.comments = false;
+        job.say(format_args!("bareperf: {error}"));
+        error.status()
+    }))
 }

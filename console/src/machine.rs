@@ -36,6 +36,10 @@ pub trait Machine: Files {
     /// There is no such path.
     fn list(&self, path: &str) -> Result<Vec<Entry>, IoError>;
 
+    /// Gives `each` the process id, thread id and name of every thread, and with one thread of each
+    /// process its mappings. A system-wide profile needs them for what began before it.
+    fn describe_tasks(&self, _each: &mut EachTask) {}
+
     /// What does not change while the machine is up.
     fn facts(&self) -> Facts;
     /// The rows of `info TOPIC`, as label and text. Rows labelled `warning` are shown last.
@@ -48,6 +52,9 @@ pub trait Machine: Files {
     /// Runs one self-test. It tells what happened at each step, one line a step, in `steps`.
     fn selftest(&mut self, name: &str, steps: &mut String) -> Verdict;
 }
+
+/// What [`Machine::describe_tasks`] calls.
+pub type EachTask<'a> = dyn FnMut(u32, u32, &[u8], &[perf::MappedFile]) + 'a;
 
 /// A program, with the threads and processes that it starts. Dropping it kills what is left of them.
 pub trait Process {

@@ -13,7 +13,7 @@ use core::fmt::Write;
 pub(crate) use options::{ALL_REGISTERS, Format, SortKey, Target};
 pub use options::{Record, Report, Stat, Trace};
 pub use scan::ParseError;
-pub(crate) use scan::nearest;
+pub(crate) use scan::suggestion;
 pub use table::{COMMANDS, CommandSpec, OptionSpec, Value};
 
 use crate::machine::Topic;
@@ -152,10 +152,8 @@ impl Command {
 fn find_command(words: &[String], at: usize) -> Result<&'static CommandSpec, ParseError> {
     let name = words[at].to_ascii_lowercase();
     COMMANDS.iter().find(|spec| spec.name == name).ok_or_else(|| {
-        let hint = match nearest(&name, COMMANDS.iter().map(|spec| spec.name)) {
-            Some(near) => format!("did you mean `{near}`?"),
-            None => "`help` lists the commands, and `run` starts a program".into(),
-        };
+        let names = COMMANDS.iter().map(|spec| spec.name);
+        let hint = suggestion(&name, names, "", "`help` lists the commands, and `run` starts a program");
         ParseError::new(words, at, format!("there is no command `{}`; {hint}", words[at]))
     })
 }

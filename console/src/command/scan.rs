@@ -3,7 +3,7 @@
 //! the first operand ends the options of a command that runs a program.
 
 use alloc::format;
-use alloc::string::{String, ToString};
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::fmt;
 
@@ -125,7 +125,9 @@ pub(super) fn scan<'a>(
         } else if let Some(letters) = word.strip_prefix('-').filter(|letters| !letters.is_empty()) {
             for (index, letter) in letters.char_indices() {
                 let option = command.options.iter().find(|option| option.short == Some(letter));
-                let option = option.ok_or_else(|| fail(unknown(command, &format!("-{letter}"))))?;
+                let option = option.ok_or_else(|| {
+                    fail(format!("{0} has no option -{letter}; `help {0}` lists its options", command.name))
+                })?;
                 if option.value != Value::None {
                     push(option, Some(&letters[index + 1..]).filter(|value| !value.is_empty()))?;
                     break;
@@ -152,32 +154,22 @@ fn find_long(command: &CommandSpec, name: &str) -> Result<&'static OptionSpec, S
     match matches[..] {
         [only] => Ok(only),
         [first, second, ..] => Err(format!("--{name} could be --{} or --{}", first.long, second.long)),
-        [] => Err(match nearest(&name, command.options.iter().map(|option| option.long)) {
-            Some(near) => format!("{} has no option --{name}; did you mean --{near}?", command.name),
-            None => unknown(command, &format!("--{name}")),
-        }),
+        [] => {
+            let names = command.options.iter().map(|option| option.long);
+            let hint = suggestion(&name, names, "--", &format!("`help {}` lists its options", command.name));
+            Err(format!("{} has no option --{name}; {hint}", command.name))
+        }
     }
 }
 
-fn unknown(command: &CommandSpec, option: &str) -> String {
-    format!("{0} has no option {option}; `help {0}` lists its options", command.name)
-}
-
-/// The name that `typed` is most likely a slip for.
-pub(crate) fn nearest<'a>(typed: &str, names: impl Iterator<Item = &'a str>) -> Option<String> {
-    let typed: Vec<u8> = typed.bytes().take(64).collect();
-    let distance = |name: &str| {
-        let mut row: Vec<usize> = (0..=typed.len()).collect();
-        for letter in name.bytes() {
-            let mut diagonal = row[0];
-            row[0] += 1;
-            for (at, &other) in typed.iter().enumerate() {
-                let best = (diagonal + usize::from(letter != other)).min(row[at] + 1).min(row[at + 1] + 1);
-                diagonal = core::mem::replace(&mut row[at + 1], best);
-            }
-        }
-        row[typed.len()]
-    };
-    let (distance, name) = names.map(|name| (distance(name), name)).min()?;
-    (distance <= 2 && distance < name.len()).then(|| name.to_string())
+/// A question that offers the name nearest to `typed`, with `lead` before it, or else `otherwise`.
+pub(crate) fn suggestion<'a>(
+    typed: &str,
+    names: impl Iterator<Item = &'a str>,
+    lead: &str,
+    otherwise: &str,
+) -> String {
+    events::nearest(typed, names)
+        .first()
+        .map_or_else(|| otherwise.into(), |near| format!("did you mean `{lead}{near}`?"))
 }

@@ -1,0 +1,181 @@
+//! A command while it runs: its waiting, its output and its program.
+//!
+//! Every wait goes through [`Job::park`], so Ctrl-C reaches the program even while the command is
+//! held up by a slow line.
+
+use alloc::borrow::Cow;
+use alloc::boxed::Box;
+use alloc::format;
+use alloc::string::String;
+use alloc::sync::Arc;
+use core::fmt::Display;
+use core::task::{Poll, Waker};
+
+use crate::error::Error;
+use crate::io::{File, Files, Io, IoError, OutputFile, Stream};
+use crate::machine::{Machine, Outcome, Process};
+
+const SIGINT: u8 = 2;
+const SIGKILL: u8 = 9;
+const CHUNK: usize = 64 << 10;
+
+pub(crate) struct Job<'a> {
+    pub machine: &'a mut dyn Machine,
+    pub perf: &'static dyn perf::Service,
+    pub io: Arc<dyn Io>,
+    pub waker: Waker,
+    /// Whether a program reads standard error, so that remarks must be comments.
+    pub comments: bool,
+    program: Option<Box<dyn Process>>,
+    interrupts_sent: u32,
+}
+
+/// Where a command's result goes.
+pub(crate) enum Sink {
+    Stream(Stream),
+    File { path: String, file: Box<dyn OutputFile>, size: u64 },
+}
+
+impl<'a> Job<'a> {
+    pub fn new(machine: &'a mut dyn Machine, io: Arc<dyn Io>) -> Self {
+        let (perf, waker) = (machine.perf(), machine.waker());
+        Self { machine, perf, io, waker, comments: false, program: None, interrupts_sent: 0 }
+    }
+
+    pub fn interrupted(&self) -> bool {
+        self.io.interrupts(&self.waker) > 0
+    }
+
+    /// Sleeps. The first Ctrl-C asks the program to end, and the second ends it.
+    pub fn park(&mut self, deadline_ns: Option<u64>) {
+        let interrupts = self.io.interrupts(&self.waker);
+        match &mut self.program {
+            Some(program) if interrupts > self.interrupts_sent => {
+                program.signal(if interrupts == 1 { SIGINT } else { SIGKILL });
+                self.interrupts_sent = interrupts;
+            }
+            _ => self.machine.park(deadline_ns),
+        }
+    }
+
+    fn wait<T>(&mut self, mut poll: impl FnMut(&dyn Io, &Waker) -> Poll<T>) -> T {
+        loop {
+            match poll(&*self.io, &self.waker) {
+                Poll::Ready(value) => return value,
+                Poll::Pending => self.park(None),
+            }
+        }
+    }
+
+    /// Prepares the program, if there is one, and returns its first thread and that thread's CPU.
+    pub fn spawn(&mut self, argv: &[String]) -> Result<Option<(perf::Task, usize)>, Error> {
+        if !argv.is_empty() {
+            self.program = Some(self.machine.spawn(argv, self.io.clone()).map_err(Error::Spawn)?);
+        }
+        Ok(self.program.as_ref().map(|program| (program.task(), program.cpu())))
+    }
+
+    pub fn release(&mut self) {
+        if let Some(program) = &mut self.program {
+            program.release();
+        }
+    }
+
+    /// How the run ended, if it has. A run without a program ends at Ctrl-C.
+    pub fn poll_end(&mut self) -> Option<Outcome> {
+        let Some(program) = &mut self.program else { return self.interrupted().then(Outcome::default) };
+        let outcome = program.poll_end(&self.waker)?;
+        self.program = None;
+        Some(outcome)
+    }
+
+    /// Tells the user what befell the program, and returns its status as a shell would.
+    pub fn conclude(&mut self, outcome: &Outcome) -> u8 {
+        for note in &outcome.notes {
+            self.say(note);
+        }
+        outcome.signal.map_or(outcome.code, |signal| signal.saturating_add(128))
+    }
+
+    /// Prints a remark on standard error. If that is closed, there is nobody to tell.
+    pub fn say(&mut self, remark: impl Display) {
+        let lead = if self.comments { "# " } else { "" };
+        let text: String = format!("{remark}").lines().map(|line| format!("{lead}{line}\n")).collect();
+        let _ = self.write(&mut Sink::Stream(Stream::Err), text.as_bytes());
+    }
+
+    /// Prints on standard output. A reader that has gone, such as `head`, is no failure.
+    pub fn print(&mut self, text: &str) -> Result<(), Error> {
+        match self.write(&mut Sink::Stream(Stream::Out), text.as_bytes()) {
+            Err(Error::File { cause: IoError::Closed, .. }) => Ok(()),
+            result => result,
+        }
+    }
+
+    /// The file at `path`, or standard error.
+    pub fn create(&mut self, path: Option<&str>) -> Result<Sink, Error> {
+        let Some(path) = path.filter(|&path| path != "-") else { return Ok(Sink::Stream(Stream::Err)) };
+        Ok(Sink::File { path: path.into(), file: self.io.create(path).map_err(Error::file(path))?, size: 0 })
+    }
+
+    pub fn write(&mut self, sink: &mut Sink, bytes: &[u8]) -> Result<(), Error> {
+        self.write_at(sink, sink.size(), bytes)
+    }
+
+    pub fn write_at(&mut self, sink: &mut Sink, mut offset: u64, mut bytes: &[u8]) -> Result<(), Error> {
+        while !bytes.is_empty() {
+            let chunk = &bytes[..bytes.len().min(CHUNK)];
+            let written = match sink {
+                Sink::Stream(stream) => self
+                    .wait(|io, waker| io.poll_write(*stream, chunk, waker))
+                    .map_err(Error::file("output"))?,
+                Sink::File { path, file, size } => {
+                    let written = self.wait(|_, waker| file.poll_write_at(offset, chunk, waker));
+                    let written = written.map_err(Error::file(path))?;
+                    offset += written as u64;
+                    *size = offset.max(*size);
+                    written
+                }
+            };
+            bytes = &bytes[written..];
+        }
+        Ok(())
+    }
+
+    pub fn finish(&mut self, sink: Sink) -> Result<(), Error> {
+        let Sink::File { path, mut file, .. } = sink else { return Ok(()) };
+        self.wait(|_, waker| file.poll_finish(waker)).map_err(Error::file(&path))
+    }
+
+    pub fn absolute(&self, path: &str) -> String {
+        if path.starts_with('/') {
+            path.into()
+        } else {
+            format!("{}/{path}", self.io.directory().trim_end_matches('/'))
+        }
+    }
+}
+
+impl Sink {
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::Stream(_) => 0,
+            Self::File { size, .. } => *size,
+        }
+    }
+}
+
+/// The machine's files, from the job's directory.
+impl Files for Job<'_> {
+    fn open(&self, path: &str) -> Result<Box<dyn File>, IoError> {
+        self.machine.open(&self.absolute(path))
+    }
+
+    fn read_mapped(&self, name: &str) -> Result<Cow<'static, [u8]>, IoError> {
+        self.machine.read_mapped(name)
+    }
+
+    fn kernel_symbol(&self, address: u64) -> Option<String> {
+        self.machine.kernel_symbol(address)
+    }
+}

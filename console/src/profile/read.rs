@@ -1,0 +1,237 @@
+//! Reading perf.data, ours or Linux's. Every offset and length is checked against the file before
+//! it is used, and the records are streamed, so memory does not grow with the file.
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use perf::abi::{Attr, AttrFlags, Header, Malformed, Record, Sample, SampleId, SampleType, record_type};
+use zerocopy::FromBytes;
+
+use super::{FINISHED_ROUND, HEADER_BYTES, MAGIC, Sorter, feature};
+use crate::io::{File, Files, IoError};
+use crate::text::c_string;
+
+const MAX_TABLE_BYTES: u64 = 8 << 20;
+const MAX_IDS: usize = 1 << 20;
+const CHUNK: u64 = 256 << 10;
+/// Types from here up are written by perf itself, not by a kernel.
+const FIRST_TOOL_RECORD: u32 = 64;
+/// A record of processor trace, which has data after its end.
+const AUXTRACE: u32 = 71;
+
+pub struct Event {
+    pub attr: Attr,
+    pub name: String,
+}
+
+pub struct Profile {
+    file: Box<dyn File>,
+    data: Range<u64>,
+    /// Indices into `events`.
+    ids: BTreeMap<u64, usize>,
+    /// Never empty.
+    pub events: Vec<Event>,
+    /// By path.
+    pub build_ids: BTreeMap<String, Vec<u8>>,
+    /// The CPU and its PMU.
+    pub machine: String,
+    /// Whether the file ends before all that its header promises.
+    pub cut_short: bool,
+}
+
+struct Cursor<'a>(&'a [u8]);
+
+impl<'a> Cursor<'a> {
+    fn take(&mut self, bytes: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..bytes)
+    }
+
+    fn read<T: FromBytes>(&mut self) -> Option<T> {
+        T::read_from_bytes(self.take(size_of::<T>())?).ok()
+    }
+
+    fn string(&mut self) -> Option<String> {
+        let size: u32 = self.read()?;
+        self.take(size as usize).map(c_string)
+    }
+}
+
+impl Profile {
+    pub fn open(files: &dyn Files, path: &str) -> Result<Self, IoError> {
+        let file = files.open(path)?;
+        let (ids, events, build_ids, machine) = Default::default();
+        let mut profile = Self { file, data: 0..0, ids, events, build_ids, machine, cut_short: false };
+        let start = profile.section("its header", 0, profile.file.size().min(HEADER_BYTES))?;
+        let mut header = Cursor(&start);
+        let fail = |cause| Err(IoError::other(cause));
+        match (header.take(8), header.read::<u64>()) {
+            (Some(magic), Some(16)) if magic == MAGIC => {
+                return fail("it was recorded to a pipe, which only Linux's perf reads");
+            }
+            (Some(magic), _) if magic == MAGIC => {}
+            _ => return fail("it is not a perf.data file"),
+        }
+        let Some([entry, attrs_at, attrs_size, data_at, data_size, _, _, features]) =
+            header.read::<[u64; 8]>()
+        else {
+            return fail("it is damaged: its header is cut short");
+        };
+        if data_size == 0 {
+            return fail("it holds no records; the command that wrote it may not have finished");
+        }
+        if features >> feature::COMPRESSED & 1 != 0 {
+            return fail("it is compressed; record it again without -z");
+        }
+        profile.read_events(entry, attrs_at, attrs_size)?;
+        let (size, end) = (profile.file.size(), data_at.saturating_add(data_size));
+        profile.data = data_at.min(size)..end.min(size);
+        profile.cut_short = profile.read_features(end, features).is_none();
+        Ok(profile)
+    }
+
+    fn section(&self, what: &str, at: u64, size: u64) -> Result<Vec<u8>, IoError> {
+        if size > MAX_TABLE_BYTES || at.saturating_add(size) > self.file.size() {
+            return Err(IoError::other(format!(
+                "it is damaged: {what} cannot be at byte {at}, {size} bytes long"
+            )));
+        }
+        let mut bytes = alloc::vec![0; size as usize];
+        self.file.read_at(at, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn read_events(&mut self, entry: u64, at: u64, size: u64) -> Result<(), IoError> {
+        let damaged = || IoError::other("it is damaged: its table of events makes no sense");
+        if entry < u64::from(Attr::MIN_SIZE) + 16 || size < entry || !size.is_multiple_of(entry) {
+            return Err(damaged());
+        }
+        let mut all_ids = 0;
+        for entry in self.section("the table of events", at, size)?.chunks_exact(entry as usize) {
+            let (attr, ids) = entry.split_at(entry.len() - 16);
+            let attr = Attr::from_bytes(&attr[..attr.len().min(size_of::<Attr>())]).map_err(|_| damaged())?;
+            let [at, size] = Cursor(ids).read::<[u64; 2]>().ok_or_else(damaged)?;
+            let ids = self.section("a list of event ids", at, size)?;
+            all_ids += ids.len() / 8;
+            if all_ids > MAX_IDS {
+                return Err(damaged());
+            }
+            self.ids.extend(ids.as_chunks().0.iter().map(|&id| (u64::from_le_bytes(id), self.events.len())));
+            self.events.push(Event { attr, name: format!("type={},config={:#x}", attr.type_, attr.config) });
+        }
+        Ok(())
+    }
+
+    /// The features only add names, so the records are worth reading without them.
+    fn read_features(&mut self, table_at: u64, bits: u64) -> Option<()> {
+        let table = self.section("", table_at, 16 * u64::from(bits.count_ones())).ok()?;
+        let mut table = Cursor(&table);
+        for bit in (0..64).filter(|bit| bits >> bit & 1 != 0) {
+            let [at, size] = table.read::<[u64; 2]>()?;
+            at.checked_add(size).filter(|&end| end <= self.file.size())?;
+            match bit {
+                feature::CPU_DESCRIPTION => {
+                    self.machine = Cursor(&self.section("", at, size).ok()?).string()?
+                }
+                feature::EVENTS => self.read_names(Cursor(&self.section("", at, size).ok()?))?,
+                feature::BUILD_ID => self.read_build_ids(&self.section("", at, size).ok()?)?,
+                _ => {}
+            }
+        }
+        Some(())
+    }
+
+    fn read_names(&mut self, mut section: Cursor) -> Option<()> {
+        let [count, attr_size] = section.read::<[u32; 2]>()?;
+        for event in self.events.iter_mut().take(count as usize) {
+            section.take(attr_size as usize)?;
+            let ids: u32 = section.read()?;
+            event.name = section.string()?;
+            section.take(8 * ids as usize)?;
+        }
+        Some(())
+    }
+
+    fn read_build_ids(&mut self, section: &[u8]) -> Option<()> {
+        for entry in perf::abi::records(section) {
+            let (id, path) = entry.ok()?.1.get(12..)?.split_at_checked(24)?;
+            let length = Some(usize::from(id[20])).filter(|length| (1..20).contains(length)).unwrap_or(20);
+            self.build_ids.insert(c_string(path), id[..length].into());
+        }
+        Some(())
+    }
+
+    /// Which event wrote a record. All events of a file keep their id in the same place.
+    fn event_of(&self, header: Header, record: &[u8]) -> Result<usize, Malformed> {
+        use SampleType as S;
+        let attr = &self.events[0].attr;
+        let words = |fields: S| (attr.sample_type & fields).bits().count_ones() as usize;
+        let is_sample = header.type_ == record_type::SAMPLE;
+        let at = match (is_sample, words(S::IDENTIFIER), words(S::ID)) {
+            _ if self.events.len() == 1 || !is_sample && !attr.has(AttrFlags::SAMPLE_ID_ALL) => return Ok(0),
+            (_, 0, 0) => return Ok(0),
+            (true, 0, _) => 8 + 8 * words(S::IP | S::TID | S::TIME | S::ADDR),
+            (true, ..) => 8,
+            (false, 0, _) => record.len().saturating_sub(8 + 8 * words(S::STREAM_ID | S::CPU)),
+            (false, ..) => record.len() - 8,
+        };
+        let id: u64 = record.get(at..).and_then(|rest| Cursor(rest).read()).ok_or(Malformed)?;
+        self.ids.get(&id).copied().or((!is_sample).then_some(0)).ok_or(Malformed)
+    }
+
+    fn time_of(&self, header: Header, record: &[u8]) -> Result<u64, Malformed> {
+        let attr = &self.events[self.event_of(header, record)?].attr;
+        match Record::parse(attr, record)? {
+            Record::Sample(Sample { id, .. }) => Ok(id.time),
+            _ => Ok(SampleId::parse(attr, record)?.time),
+        }
+    }
+
+    /// Hands `each` every record in time order, with the index of its event.
+    pub fn for_each(&self, mut each: impl FnMut(usize, &Record)) -> Result<(), IoError> {
+        let (mut sorter, mut buffer, mut at) = (Sorter::default(), Vec::new(), self.data.start);
+        let mut release = |sorter: &mut Sorter| {
+            while let Some(bytes) = sorter.pop() {
+                let event = Header::read_from_prefix(&bytes)
+                    .ok()
+                    .and_then(|(header, _)| self.event_of(header, &bytes).ok());
+                if let Some((event, Ok(record))) =
+                    event.map(|event| (event, Record::parse(&self.events[event].attr, &bytes)))
+                {
+                    each(event, &record);
+                }
+            }
+        };
+        let damaged = |at| IoError::other(format!("it is damaged: the record at byte {at} makes no sense"));
+        while at < self.data.end {
+            let chunk_start = at;
+            buffer.resize((self.data.end - at).min(CHUNK) as usize, 0);
+            self.file.read_at(at, &mut buffer)?;
+            for (header, record) in perf::abi::records(&buffer).flatten() {
+                match header.type_ {
+                    AUXTRACE => {
+                        return Err(IoError::other(
+                            "it holds a processor trace, which only Linux's perf reads",
+                        ));
+                    }
+                    _ if record == FINISHED_ROUND => sorter.end_round(),
+                    FIRST_TOOL_RECORD.. => {}
+                    _ => sorter.push(self.time_of(header, record).map_err(|_| damaged(at))?, record),
+                }
+                at += record.len() as u64;
+                release(&mut sorter);
+            }
+            match at == chunk_start {
+                true if self.cut_short && (buffer.len() as u64) < CHUNK => break,
+                true => return Err(damaged(at)),
+                false => {}
+            }
+        }
+        sorter.end();
+        release(&mut sorter);
+        Ok(())
+    }
+}

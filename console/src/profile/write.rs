@@ -1,0 +1,283 @@
+//! Writing perf.data: what goes before the records, what goes after, and the records that no ring holds.
+
+use alloc::collections::BTreeMap;
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use perf::PmuInfo;
+use perf::abi::{Attr, Mmap, PAGE_SIZE, Record, SampleType, event_type, misc, record_type};
+use perf::trace::Tracepoint;
+use zerocopy::IntoBytes;
+
+use super::{HEADER_BYTES, MAGIC, feature};
+use crate::machine::{Facts, KernelImage};
+
+/// The attribute as perf 5.13 knew it. perf refuses a file whose attributes are longer than its
+/// own, and the later fields are never set here.
+const ATTR_BYTES: usize = 128;
+const BUILD_ID_BYTES: usize = 20;
+/// In the build id table: the id's length is given.
+const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
+const KERNEL_PID: u32 = u32::MAX;
+const READ_AND_EXECUTE: u32 = 5;
+const PRIVATE: u32 = 2;
+
+/// The layout of a page of ftrace's ring. perf needs it to be there, and uses only the size of a `long`.
+const HEADER_PAGE: &str = "\tfield: u64 timestamp;\toffset:0;\tsize:8;\tsigned:0;\n\
+    \tfield: local_t commit;\toffset:8;\tsize:8;\tsigned:1;\n\
+    \tfield: int overwrite;\toffset:8;\tsize:1;\tsigned:1;\n\
+    \tfield: char data;\toffset:16;\tsize:4080;\tsigned:1;\n";
+
+/// Build ids by path.
+pub type BuildIds = BTreeMap<Vec<u8>, Vec<u8>>;
+
+#[derive(Default)]
+struct Bytes(Vec<u8>);
+
+impl Bytes {
+    fn raw(&mut self, bytes: &[u8]) -> &mut Self {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+
+    fn u32s<const N: usize>(&mut self, numbers: [u32; N]) -> &mut Self {
+        self.raw(numbers.as_bytes())
+    }
+
+    fn u64s(&mut self, numbers: &[u64]) -> &mut Self {
+        self.raw(numbers.as_bytes())
+    }
+
+    fn padded(&mut self, bytes: &[u8], size: usize) -> &mut Self {
+        self.0.extend(bytes.iter().chain(core::iter::repeat(&0)).take(size));
+        self
+    }
+
+    /// Text with at least one zero byte after it, in whole words.
+    fn text(&mut self, text: &[u8]) -> &mut Self {
+        self.padded(text, (text.len() + 1).next_multiple_of(8))
+    }
+
+    /// A string of a feature section.
+    fn string(&mut self, text: &str) -> &mut Self {
+        self.u32s([(text.len() + 1).next_multiple_of(8) as u32]).text(text.as_bytes())
+    }
+
+    fn attr(&mut self, attr: &Attr) -> &mut Self {
+        self.raw(&Attr { size: ATTR_BYTES as u32, ..*attr }.as_bytes()[..ATTR_BYTES])
+    }
+
+    fn build_id(&mut self, id: &[u8]) -> &mut Self {
+        self.padded(id, BUILD_ID_BYTES)
+    }
+
+    /// The end of a record that is not a sample. Id 0 stands for the file's first event.
+    fn sample_id(&mut self, attr: &Attr, [pid, tid]: [u32; 2], time: u64) -> &mut Self {
+        use SampleType as S;
+        let task = u64::from(pid) | u64::from(tid) << 32;
+        for (field, word) in
+            [(S::TID, task), (S::TIME, time), (S::ID, 0), (S::STREAM_ID, 0), (S::CPU, 0), (S::IDENTIFIER, 0)]
+        {
+            if attr.sample_type.contains(field) {
+                self.u64s(&[word]);
+            }
+        }
+        self
+    }
+
+    fn done(&mut self) -> Vec<u8> {
+        core::mem::take(&mut self.0)
+    }
+
+    /// These bytes behind a record's header.
+    fn record(&mut self, type_: u32, misc: u16) -> Vec<u8> {
+        bytes().u32s([type_]).raw([misc, 8 + self.0.len() as u16].as_bytes()).raw(&self.0).done()
+    }
+}
+
+fn bytes() -> Bytes {
+    Bytes::default()
+}
+
+/// What a profile says of itself.
+pub struct Description<'a> {
+    /// Each event's attribute, name and ids.
+    pub events: Vec<(Attr, String, &'a [u64])>,
+    /// Runs of indices into `events`.
+    pub groups: &'a [Vec<usize>],
+    pub facts: &'a Facts,
+    /// The command line.
+    pub words: &'a [String],
+    pub pmus: Vec<PmuInfo>,
+    pub tracepoints: Vec<&'static Tracepoint>,
+}
+
+impl Description<'_> {
+    /// Everything before the records. Its header says that there are none, as perf's does until the end.
+    pub fn head(&self) -> Vec<u8> {
+        let mut out = Bytes(self.header(0..0, 0));
+        let mut ids_at = HEADER_BYTES + self.attrs_size();
+        for (attr, _, ids) in &self.events {
+            out.attr(attr).u64s(&[ids_at, size_of_val(*ids) as u64]);
+            ids_at += size_of_val(*ids) as u64;
+        }
+        self.events.iter().fold(&mut out, |out, (.., ids)| out.u64s(ids)).done()
+    }
+
+    /// Everything after the records, which lie at `data`, and the final header.
+    pub fn tail(&self, data: Range<u64>, build_ids: Option<&BuildIds>) -> (Vec<u8>, Vec<u8>) {
+        let features = self.features(build_ids);
+        let (mut out, mut at) = (bytes(), data.end + 16 * features.len() as u64);
+        for section in features.values() {
+            out.u64s(&[at, section.len() as u64]);
+            at += section.len() as u64;
+        }
+        let bits = features.keys().map(|bit| 1 << bit).sum();
+        (features.values().fold(&mut out, |out, section| out.raw(section)).done(), self.header(data, bits))
+    }
+
+    fn attrs_size(&self) -> u64 {
+        (self.events.len() * (ATTR_BYTES + 16)) as u64
+    }
+
+    fn header(&self, data: Range<u64>, features: u64) -> Vec<u8> {
+        let places = [HEADER_BYTES, self.attrs_size(), data.start, data.end - data.start, 0, 0];
+        bytes()
+            .raw(MAGIC)
+            .u64s(&[HEADER_BYTES, ATTR_BYTES as u64 + 16])
+            .u64s(&places)
+            .u64s(&[features, 0, 0, 0])
+            .done()
+    }
+
+    fn features(&self, build_ids: Option<&BuildIds>) -> BTreeMap<u32, Vec<u8>> {
+        let facts = self.facts;
+        let string = |text: &str| bytes().string(text).done();
+        let release = concat!("bareperf-", env!("CARGO_PKG_VERSION"));
+
+        let mut words = bytes();
+        words.u32s([1 + self.words.len() as u32]).string("bareperf");
+        self.words.iter().fold(&mut words, |out, word| out.string(word));
+        let mut events = bytes();
+        events.u32s([self.events.len() as u32, ATTR_BYTES as u32]);
+        for (attr, name, ids) in &self.events {
+            events.attr(attr).u32s([ids.len() as u32]).string(name).u64s(ids);
+        }
+        let mut pmus = bytes();
+        pmus.u32s([2 + self.pmus.len() as u32]);
+        pmus.u32s([event_type::SOFTWARE])
+            .string("software")
+            .u32s([event_type::TRACEPOINT])
+            .string("tracepoint");
+        self.pmus.iter().fold(&mut pmus, |out, pmu| out.u32s([pmu.type_]).string(&pmu.name));
+
+        let mut features = BTreeMap::from([
+            (feature::HOSTNAME, string("bareperf")),
+            (feature::OS_RELEASE, string(release)),
+            (feature::VERSION, string(release)),
+            (feature::ARCH, string("x86_64")),
+            (feature::CPUS, bytes().u32s([facts.cpus as u32; 2]).done()),
+            (feature::CPU_DESCRIPTION, string(&format!("{}; PMU: {}", facts.cpu_brand, facts.pmu))),
+            (feature::CPUID, string(&facts.cpuid)),
+            (feature::TOTAL_MEMORY, bytes().u64s(&[facts.memory_bytes >> 10]).done()),
+            (feature::COMMAND_LINE, words.done()),
+            (feature::EVENTS, events.done()),
+            (feature::PMUS, pmus.done()),
+        ]);
+        if !self.tracepoints.is_empty() {
+            features.insert(feature::TRACING_DATA, tracing_data(&self.tracepoints));
+        }
+        if let Some(build_ids) = build_ids.filter(|build_ids| !build_ids.is_empty()) {
+            let entry = |(path, id): (&Vec<u8>, &Vec<u8>)| {
+                let mut entry = bytes();
+                entry.u32s([KERNEL_PID]).build_id(id).u32s([id.len() as u32]).text(path);
+                entry.record(0, misc::USER | MISC_BUILD_ID_SIZE)
+            };
+            features.insert(feature::BUILD_ID, build_ids.iter().flat_map(entry).collect());
+        }
+        let groups: Vec<_> = self.groups.iter().filter(|group| group.len() > 1).collect();
+        if !groups.is_empty() {
+            let mut out = bytes();
+            out.u32s([groups.len() as u32]);
+            groups.iter().fold(&mut out, |out, group| {
+                out.string("{anon_group}").u32s([group[0] as u32, group.len() as u32])
+            });
+            features.insert(feature::GROUPS, out.done());
+        }
+        features
+    }
+}
+
+/// The formats of the tracepoints, in the layout of trace-cmd.dat.v6(5).
+fn tracing_data(tracepoints: &[&'static Tracepoint]) -> Vec<u8> {
+    let mut systems: BTreeMap<&str, Vec<String>> = BTreeMap::new();
+    for point in tracepoints {
+        systems.entry(point.system()).or_default().push(point.format());
+    }
+    let mut out = bytes();
+    out.raw(b"\x17\x08\x44tracing0.6\0").raw(&[0, 8]).u32s([PAGE_SIZE as u32]);
+    out.raw(b"header_page\0").u64s(&[HEADER_PAGE.len() as u64]).raw(HEADER_PAGE.as_bytes());
+    out.raw(b"header_event\0").u64s(&[0]).u32s([0, systems.len() as u32]);
+    for (system, formats) in systems {
+        out.raw(system.as_bytes()).raw(&[0]).u32s([formats.len() as u32]);
+        formats.iter().fold(&mut out, |out, format| out.u64s(&[format.len() as u64]).raw(format.as_bytes()));
+    }
+    // No kernel symbols, printk formats or task names.
+    out.u32s([0, 0]).u64s(&[0]).done()
+}
+
+pub fn note_build_id(build_ids: &mut BuildIds, record: &Record) {
+    if let Record::Mmap { map, .. } = record
+        && !map.build_id.is_empty()
+    {
+        build_ids.insert(map.path.into(), map.build_id.into());
+    }
+}
+
+fn mmap(attr: &Attr, task: [u32; 2], mode: u16, map: &Mmap) -> Vec<u8> {
+    let mut out = bytes();
+    out.u32s(task).u64s(&[map.addr, map.len, map.pgoff]);
+    match map.build_id.len().min(BUILD_ID_BYTES) {
+        0 => out.u64s(&[0, map.inode, 0]),
+        length => out.u32s([length as u32]).build_id(map.build_id),
+    };
+    let identified = if map.build_id.is_empty() { 0 } else { misc::MMAP_BUILD_ID };
+    let data = if map.prot & 4 == 0 { misc::MMAP_DATA } else { 0 };
+    out.u32s([map.prot, map.flags]).text(map.path).sample_id(attr, task, 0);
+    out.record(record_type::MMAP2, mode | identified | data)
+}
+
+/// Where the kernel is.
+///
+/// perf looks for a kernel's symbols only among Linux's own files, but reads a module's from the
+/// path in its mapping. So the kernel's code is mapped as a module. perf also insists on a kernel
+/// proper, and gets one on the page below, where no sample falls.
+pub fn kernel_maps(attr: &Attr, kernel: &KernelImage) -> Vec<u8> {
+    let code = Mmap {
+        addr: kernel.text.start,
+        len: kernel.text.end - kernel.text.start,
+        prot: READ_AND_EXECUTE,
+        flags: PRIVATE,
+        build_id: &kernel.build_id,
+        path: kernel.host_path.as_deref().unwrap_or("[bareperf-kernel]").as_bytes(),
+        ..Mmap::default()
+    };
+    let below = code.addr.saturating_sub(PAGE_SIZE as u64);
+    let proper =
+        Mmap { addr: below, len: 1, pgoff: below, build_id: &[], path: b"[kernel.kallsyms]_text", ..code };
+    [proper, code].iter().flat_map(|map| mmap(attr, [KERNEL_PID, 0], misc::KERNEL, map)).collect()
+}
+
+/// The name and mappings of a thread that was there before the profile began.
+pub fn task(attr: &Attr, pid: u32, tid: u32, name: &[u8], maps: &[Mmap]) -> Vec<u8> {
+    let mut out =
+        bytes().u32s([pid, tid]).text(name).sample_id(attr, [pid, tid], 0).record(record_type::COMM, 0);
+    out.extend(maps.iter().flat_map(|map| mmap(attr, [pid, tid], misc::USER, map)));
+    out
+}
+
+pub fn lost(attr: &Attr, id: u64, records: u64, time: u64) -> Vec<u8> {
+    bytes().u64s(&[id, records]).sample_id(attr, [KERNEL_PID; 2], time).record(record_type::LOST, 0)
+}

@@ -1,0 +1,170 @@
+//! Call stacks, as folded text and as a flame graph.
+//!
+//! The SVG is a still picture with tooltips. It holds no script, so a README can show it.
+
+use alloc::collections::BTreeMap;
+use alloc::rc::Rc;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::fmt::Write;
+
+use crate::text::grouped;
+
+const WIDTH: f64 = 1200.0;
+const MARGIN: f64 = 10.0;
+const ROW: usize = 17;
+const TITLE_HEIGHT: usize = 40;
+/// The advance of a 12-pixel monospaced letter.
+const LETTER: f64 = 7.3;
+const THINNEST: f64 = 0.2;
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Frame {
+    pub name: Rc<str>,
+    pub kernel: bool,
+}
+
+/// The events behind each stack. A stack starts with its thread's name, and ends with its leaf.
+#[derive(Default)]
+pub(super) struct Stacks(BTreeMap<Vec<Frame>, u64>);
+
+impl Stacks {
+    pub fn add(&mut self, stack: Vec<Frame>, events: u64) {
+        let sum = self.0.entry(stack).or_default();
+        *sum = sum.saturating_add(events);
+    }
+
+    /// One line a stack, as flame graph tools read them. Kernel frames end in `_[k]`.
+    pub fn folded(&self) -> String {
+        let mut text = String::new();
+        for (stack, events) in &self.0 {
+            for (depth, frame) in stack.iter().enumerate() {
+                text.push_str(if depth == 0 { "" } else { ";" });
+                text.push_str(&frame.name.replace(';', ":"));
+                text.push_str(if frame.kernel { "_[k]" } else { "" });
+            }
+            let _ = writeln!(text, " {events}");
+        }
+        text
+    }
+
+    /// Each box as its frame, depth, left edge and width, the last two in events. Stacks are in
+    /// order, so a box ends where a stack first differs from the one before it.
+    fn boxes(&self) -> (Vec<(&Frame, usize, u64, u64)>, u64) {
+        let (mut boxes, mut open, mut at) = (Vec::new(), Vec::<(&Frame, u64)>::new(), 0u64);
+        for (stack, events) in
+            self.0.iter().map(|(stack, &events)| (&stack[..], events)).chain([(&[][..], 0)])
+        {
+            let shared = open.iter().zip(stack).take_while(|((open, _), frame)| open == frame).count();
+            let closed = open.drain(shared..).zip(shared..);
+            boxes.extend(closed.map(|((frame, left), depth)| (frame, depth, left, at - left)));
+            open.extend(stack[shared..].iter().map(|frame| (frame, at)));
+            at = at.saturating_add(events);
+        }
+        (boxes, at)
+    }
+
+    pub fn svg(&self, event: &str) -> String {
+        let (mut boxes, total) = self.boxes();
+        let scale = (WIDTH - 2.0 * MARGIN) / total.max(1) as f64;
+        boxes.retain(|&(.., events)| events as f64 * scale >= THINNEST);
+        let rows = boxes.iter().map(|&(_, depth, ..)| depth + 1).max().unwrap_or(0);
+        let height = TITLE_HEIGHT + rows * ROW + MARGIN as usize;
+        let mut svg = String::new();
+        let _ = writeln!(
+            svg,
+            r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="DejaVu Sans Mono, Menlo, Consolas, monospace" font-size="12">
+<rect width="{WIDTH}" height="{height}" fill="#fbfaf7"/>
+<text x="{MARGIN}" y="24" font-size="15">{} {}</text>
+<text x="{}" y="24" text-anchor="end" fill="#555">orange: program, blue: kernel</text>"##,
+            grouped(total),
+            escaped(event),
+            WIDTH - MARGIN,
+        );
+        for (frame, depth, left, events) in boxes {
+            let (x, width) = (MARGIN + left as f64 * scale, events as f64 * scale);
+            let y = TITLE_HEIGHT + (rows - 1 - depth) * ROW;
+            let (name, share) = (escaped(&frame.name), 100.0 * events as f64 / total as f64);
+            let [red, green, blue] = if depth == 0 { [214, 211, 204] } else { colour(frame) };
+            let _ = write!(
+                svg,
+                r##"<g><title>{name} ({}, {share:.2}%)</title><rect x="{x:.1}" y="{y}" width="{width:.1}" height="{}" rx="2" fill="#{red:02x}{green:02x}{blue:02x}" stroke="#fbfaf7" stroke-width="0.5"/>"##,
+                grouped(events),
+                ROW - 1,
+            );
+            if let Some(label) = label(&frame.name, ((width - 6.0) / LETTER) as usize) {
+                let _ = write!(svg, r#"<text x="{:.1}" y="{}">{}</text>"#, x + 3.0, y + 12, escaped(&label));
+            }
+            svg.push_str("</g>\n");
+        }
+        svg + "</svg>\n"
+    }
+}
+
+/// As much of `name` as fits in `room` letters.
+fn label(name: &str, room: usize) -> Option<String> {
+    if name.chars().count() <= room {
+        return Some(name.into());
+    }
+    (room >= 4).then(|| name.chars().take(room - 2).chain("..".chars()).collect())
+}
+
+/// A shade that depends on the name alone, so that two graphs can be compared.
+fn colour(frame: &Frame) -> [u8; 3] {
+    let shade =
+        (frame.name.bytes().fold(0u32, |hash, byte| hash.wrapping_mul(31) ^ u32::from(byte)) % 61) as u8;
+    if frame.kernel { [120 + shade, 175 + shade / 2, 235] } else { [245, 150 + shade, 70 + shade / 2] }
+}
+
+fn escaped(text: &str) -> String {
+    let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    text.replace(|letter: char| letter.is_control() || matches!(letter, '\u{fffe}' | '\u{ffff}'), "\u{fffd}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stacks(lines: &[(&str, u64)]) -> Stacks {
+        let mut stacks = Stacks::default();
+        for (line, events) in lines {
+            stacks.add(
+                line.split('|').map(|name| Frame { name: name.into(), kernel: name == "k" }).collect(),
+                *events,
+            );
+        }
+        stacks
+    }
+
+    #[test]
+    fn a_box_spans_its_own_events_and_its_callees() {
+        let stacks =
+            stacks(&[("p|main|b", 3), ("p|main", 1), ("p|main|a|k", 2), ("q|main", 4), ("p|main|b", 5)]);
+        let (boxes, total) = stacks.boxes();
+        let mut boxes: Vec<_> =
+            boxes.iter().map(|&(frame, depth, left, width)| (depth, left, &*frame.name, width)).collect();
+        boxes.sort_unstable();
+        let expected = [
+            (0, 0, "p", 11),
+            (0, 11, "q", 4),
+            (1, 0, "main", 11),
+            (1, 11, "main", 4),
+            (2, 1, "a", 2),
+            (2, 3, "b", 8),
+            (3, 1, "k", 2),
+        ];
+        assert_eq!((&boxes[..], total), (&expected[..], 15));
+        assert_eq!(stacks.folded(), "p;main 1\np;main;a;k_[k] 2\np;main;b 8\nq;main 4\n");
+    }
+
+    #[test]
+    fn names_stay_text() {
+        let stacks = stacks(&[("p|</text><script>&\u{1}|f<[u8; 4]>", 1)]);
+        let svg = stacks.svg("<e>");
+        assert!(
+            svg.contains(">&lt;/text&gt;&lt;script&gt;&amp;\u{fffd}</text>") && svg.contains("1 &lt;e&gt;")
+        );
+        assert!(!svg.contains("<script"));
+        assert!(stacks.folded().ends_with(";f<[u8: 4]> 1\n"));
+    }
+}

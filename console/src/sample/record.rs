@@ -1,0 +1,178 @@
+//! `record`: samples go from the rings to the file as they come, so memory does not grow with a run.
+
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use perf::abi::{self, Attr, AttrFlags, ReadFormat, SampleType, event_type, hardware, record_type};
+
+use super::rings::{Batch, Rings, SIDE_BAND};
+use super::{Tracepoints, require_all};
+use crate::command::{ALL_REGISTERS, Record};
+use crate::error::Error;
+use crate::job::Job;
+use crate::profile::write::{self, BuildIds, Description};
+use crate::profile::{FINISHED_ROUND, Losses};
+use crate::select::{self, Selection, Tuning};
+use crate::text::counted;
+
+const DEFAULT_HZ: u64 = 4000;
+
+pub(crate) fn record(job: &mut Job, options: &Record) -> Result<u8, Error> {
+    let target = &options.target;
+    let _tuning = Tuning::new(job.perf, target.rotation_ns, options.max_sample_rate)?;
+    let selection = choose(job, options)?;
+    let tracepoints = Tracepoints::of(job, &selection);
+    let mut side_band = SIDE_BAND;
+    side_band.set(AttrFlags::MMAP_DATA, options.data || options.phys_data || options.data_page_size);
+    let rings = Rings::open(job, target, &selection, side_band)?;
+    let path = target.output.as_deref().unwrap_or_default();
+    let mut sink = job.create(Some(path))?;
+
+    let facts = job.machine.facts();
+    let mut events: Vec<_> = selection
+        .events
+        .iter()
+        .zip(&rings.ids)
+        .map(|(event, ids)| (event.attr, event.labelled(), &ids[..]))
+        .collect();
+    events[0].0.flags |= side_band;
+    let first = events[0].0;
+    let description = Description {
+        events,
+        groups: &selection.groups,
+        facts: &facts,
+        words: &options.words,
+        pmus: job.perf.pmus(),
+        tracepoints: tracepoints.0.iter().map(|&(point, _)| point).collect(),
+    };
+    job.write(&mut sink, &description.head())?;
+    let data_start = sink.size();
+
+    let (mut samples, mut losses, mut build_ids) = (0, Losses::default(), BuildIds::new());
+    let mut known = write::kernel_maps(&first, &facts.kernel);
+    if target.system_wide() {
+        job.machine.describe_tasks(&mut |pid, tid, name, maps| {
+            known.extend(write::task(&first, pid, tid, name, maps))
+        });
+    }
+    job.write(&mut sink, &known)?;
+    let outcome = rings.run(job, None, |job, batch| match batch {
+        Batch::Records(bytes) => {
+            for (header, bytes) in abi::records(bytes).flatten() {
+                if header.type_ == record_type::SAMPLE {
+                    samples += 1;
+                } else if let Ok(record) = abi::Record::parse(&first, bytes) {
+                    losses.note(&record);
+                    write::note_build_id(&mut build_ids, &record);
+                }
+            }
+            job.write(&mut sink, bytes)
+        }
+        // A round promises that nothing much older will follow, and an overwritten ring comes last.
+        Batch::EndOfRound if options.overwrite => Ok(()),
+        Batch::EndOfRound => job.write(&mut sink, &FINISHED_ROUND),
+    })?;
+    let late = rings.unreported_lost();
+    if late > 0 {
+        losses.records += late;
+        job.write(&mut sink, &write::lost(&first, rings.ids[0][0], late, job.perf.now()))?;
+    }
+    let data = data_start..sink.size();
+    let (features, header) = description.tail(data, Some(&build_ids).filter(|_| !options.no_build_ids));
+    job.write(&mut sink, &features)?;
+    job.write_at(&mut sink, 0, &header)?;
+    let megabytes = sink.size() as f64 / f64::from(1 << 20);
+    job.finish(sink)?;
+
+    let status = job.conclude(&outcome);
+    losses.warnings().iter().for_each(|warning| job.say(warning));
+    tracepoints.tell_of_recursion(job);
+    if !options.quiet {
+        let samples = counted(samples, "sample").replace(',', "");
+        job.say(format_args!("[ bareperf record: Captured and wrote {megabytes:.3} MB {path} ({samples}) ]"));
+    }
+    Ok(status)
+}
+
+fn choose(job: &mut Job, options: &Record) -> Result<Selection, Error> {
+    let (perf, target) = (job.perf, &options.target);
+    let default = [String::from("cycles:P")];
+    let mut parsed =
+        select::parse(perf, if target.events.is_empty() { &default[..] } else { &target.events })?;
+    let cycles = Attr::new(event_type::HARDWARE, hardware::CPU_CYCLES);
+    if let Some(cause) = perf.probe(&cycles).err().filter(|_| perf.pmus().is_empty()) {
+        let events = parsed.iter_mut().flat_map(|group| &mut group.events);
+        for event in
+            events.filter(|event| (event.attr.type_, event.attr.config) == (cycles.type_, cycles.config))
+        {
+            job.say(format_args!("Sampling cpu-clock in place of cycles: {cause}"));
+            let rings = [(AttrFlags::EXCLUDE_KERNEL, ":u"), (AttrFlags::EXCLUDE_USER, ":k")];
+            event.name = format!(
+                "cpu-clock{}",
+                rings.iter().find(|(flag, _)| event.attr.has(*flag)).map_or("", |ring| ring.1)
+            );
+            (event.attr.type_, event.attr.config) = (event_type::SOFTWARE, abi::software::CPU_CLOCK);
+            event.attr.set_precise_ip(0);
+            event.precise_max = false;
+        }
+    }
+    let cap = u64::from(perf.settings().max_sample_rate);
+    if let Some(asked) = options.frequency.filter(|&hz| hz > cap && hz != u64::MAX) {
+        job.say(format_args!("Sampling at {cap} Hz, not {asked}; --max-sample-rate raises that cap."));
+    }
+    let several = parsed.iter().map(|group| group.events.len()).sum::<usize>() > 1;
+    let selection = Selection::new(perf, &parsed, target, |group, index, attr| {
+        set_rate(options, cap, group.events[index].default_period, attr);
+        set_fields(options, attr);
+        attr.sample_type.set(SampleType::IDENTIFIER, several || options.identifier);
+        if group.events.iter().any(|event| event.sample_read) {
+            attr.read_format.set(ReadFormat::GROUP, group.events.len() > 1);
+            attr.sample_type |= SampleType::READ;
+            attr.flags -= AttrFlags::INHERIT;
+            if index > 0 {
+                attr.sample_period = 0;
+                attr.flags -= AttrFlags::FREQ;
+            }
+        }
+    })?;
+    require_all(&selection)?;
+    selection.notes.iter().for_each(|note| job.say(note));
+    Ok(selection)
+}
+
+fn set_rate(options: &Record, cap: u64, suggested: Option<u64>, attr: &mut Attr) {
+    let suggested = if attr.type_ == event_type::TRACEPOINT { Some(1) } else { suggested };
+    let period = options.period.or(suggested.filter(|_| options.frequency.is_none()));
+    attr.sample_period = period.unwrap_or(options.frequency.unwrap_or(DEFAULT_HZ).min(cap));
+    attr.flags.set(AttrFlags::FREQ, period.is_none());
+}
+
+fn set_fields(options: &Record, attr: &mut Attr) {
+    use SampleType as S;
+    let tracepoint = attr.type_ == event_type::TRACEPOINT;
+    let dwarf = options.dwarf_stack_bytes.is_some();
+    attr.sample_regs_user = if dwarf { ALL_REGISTERS } else { options.user_regs };
+    attr.sample_stack_user = options.dwarf_stack_bytes.unwrap_or(0);
+    attr.sample_regs_intr = options.intr_regs;
+    let fields = [
+        (S::IP | S::TID | S::TIME, true),
+        (S::PERIOD, attr.has(AttrFlags::FREQ) || options.sample_period || tracepoint),
+        (S::CPU, options.sample_cpu || options.target.system_wide() || options.raw || tracepoint),
+        (S::RAW, options.raw || tracepoint),
+        (S::CALLCHAIN, options.callchain),
+        (S::STACK_USER, dwarf),
+        (S::REGS_USER, attr.sample_regs_user != 0),
+        (S::REGS_INTR, attr.sample_regs_intr != 0),
+        (S::ADDR | S::DATA_SRC, options.data),
+        (S::WEIGHT_STRUCT, options.weight),
+        (S::PHYS_ADDR, options.phys_data),
+        (S::DATA_PAGE_SIZE, options.data_page_size),
+        (S::CODE_PAGE_SIZE, options.code_page_size),
+    ];
+    attr.sample_type = fields.into_iter().filter_map(|(field, wanted)| wanted.then_some(field)).collect();
+    attr.read_format = ReadFormat::ID;
+    attr.flags |= AttrFlags::SAMPLE_ID_ALL;
+    attr.flags.set(AttrFlags::EXCLUDE_CALLCHAIN_USER, dwarf);
+    attr.flags.set(AttrFlags::WRITE_BACKWARD, options.overwrite);
+}

@@ -1,0 +1,171 @@
+//! Sampling events on every CPU, and their rings.
+//!
+//! Each CPU has two rings. Samples go to one. Names, mappings and forks go to the other, through a
+//! dummy event, so a flood of samples never costs the records that give them their meaning.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use perf::abi::{Attr, AttrFlags, PAGE_SIZE, SampleType, event_type, software};
+use perf::{Event, Mapping, Scope};
+
+use crate::command::Target;
+use crate::error::Error;
+use crate::job::Job;
+use crate::machine::Outcome;
+use crate::select::{self, Selection};
+
+const SIDE_PAGES: usize = 32;
+const DEFAULT_PAGES: usize = 256;
+/// For samples that are large, or that nothing throttles.
+const LARGE_PAGES: usize = 1024;
+/// The part of memory that the rings may take, by default and at most. Draining one copies it.
+const DEFAULT_SHARE: u64 = 32;
+const LARGEST_SHARE: u64 = 4;
+
+/// The flags of the first event that ask for side-band records. The dummy serves them.
+pub(super) const SIDE_BAND: AttrFlags = AttrFlags::MMAP
+    .union(AttrFlags::MMAP2)
+    .union(AttrFlags::MMAP_DATA)
+    .union(AttrFlags::BUILD_ID)
+    .union(AttrFlags::COMM)
+    .union(AttrFlags::COMM_EXEC)
+    .union(AttrFlags::TASK);
+
+struct Ring {
+    owner: Arc<dyn Event>,
+    mapping: Mapping,
+}
+
+pub(super) struct Rings {
+    rings: Vec<Ring>,
+    /// Each with whether it has to be switched on and off by hand.
+    events: Vec<(Arc<dyn Event>, bool)>,
+    /// The ids of each event of the selection. Those of the dummies go with the first, whose
+    /// layout their records have.
+    pub ids: Vec<Vec<u64>>,
+}
+
+/// What a pass over the rings finds.
+pub(super) enum Batch<'a> {
+    /// Whole records of one ring.
+    Records(&'a [u8]),
+    /// Every ring has had its turn.
+    EndOfRound,
+}
+
+impl Rings {
+    /// Prepares the program and opens the events. `side_band` is a subset of [`SIDE_BAND`].
+    pub fn open(
+        job: &mut Job,
+        target: &Target,
+        selection: &Selection,
+        side_band: AttrFlags,
+    ) -> Result<Self, Error> {
+        let cpus = select::cpus(job.perf, target)?;
+        let pages = ring_pages(target, selection, job.machine.facts().memory_bytes / cpus.len() as u64)?;
+        let program = job.spawn(&target.program)?.filter(|_| !target.system_wide());
+        let first = &selection.events[0].attr;
+        let mut dummy = Attr::new(event_type::SOFTWARE, software::DUMMY)
+            .sampling(1, first.sample_type & SampleType::ID_FIELDS);
+        dummy.flags = side_band | AttrFlags::SAMPLE_ID_ALL;
+        dummy
+            .flags
+            .set(AttrFlags::INHERIT, selection.events.iter().any(|event| event.attr.has(AttrFlags::INHERIT)));
+
+        let ids = alloc::vec![Vec::new(); selection.events.len()];
+        let mut rings = Self { rings: Vec::new(), events: Vec::new(), ids };
+        for cpu in cpus {
+            let on = program
+                .as_ref()
+                .map_or(perf::Target::Cpu(cpu), |(task, _)| perf::Target::TaskOnCpu(task, cpu));
+            let side = job.perf.open(&select::held(dummy, on), on, None).map_err(Error::refused("dummy"))?;
+            rings.map(&side, SIDE_PAGES)?;
+            rings.ids[0].push(side.id());
+            rings.events.push((side, program.is_none()));
+            let mut owner: Option<Arc<dyn Event>> = None;
+            for group in &selection.groups {
+                for (&index, event) in group.iter().zip(selection.open(job.perf, group, on)?) {
+                    match &owner {
+                        Some(owner) => {
+                            event.set_output(Some(&**owner)).map_err(Error::refused("the ring"))?
+                        }
+                        None => rings.map(owner.insert(event.clone()), pages)?,
+                    }
+                    rings.ids[index].push(event.id());
+                    rings.events.push((event, program.is_none() && index == group[0]));
+                }
+            }
+        }
+        Ok(rings)
+    }
+
+    fn map(&mut self, owner: &Arc<dyn Event>, pages: usize) -> Result<(), Error> {
+        let overwrite = owner.attr().has(AttrFlags::WRITE_BACKWARD);
+        let mapping =
+            owner.clone().map(pages, overwrite).map_err(Error::refused("the ring (try a smaller -m)"))?;
+        self.rings.push(Ring { owner: owner.clone(), mapping });
+        Ok(())
+    }
+
+    /// Runs the program and drains the rings until it has ended: whenever one is half full, and
+    /// at least every `poll_ns`.
+    pub fn run(
+        &self,
+        job: &mut Job,
+        poll_ns: Option<u64>,
+        mut deliver: impl FnMut(&mut Job, Batch) -> Result<(), Error>,
+    ) -> Result<Outcome, Error> {
+        let by_hand = || self.events.iter().filter(|(_, by_hand)| *by_hand).map(|(event, _)| event);
+        by_hand().for_each(|event| event.enable(Scope::Event));
+        job.release();
+        let (mut buffer, mut due) = (Vec::new(), 0);
+        loop {
+            let end = job.poll_end();
+            if end.is_some() {
+                by_hand().for_each(|event| event.disable(Scope::Event));
+            }
+            let readable =
+                self.rings.iter().filter(|ring| ring.owner.poll(Some(&job.waker)).readable).count();
+            let now = job.machine.now_ns();
+            if readable == 0 && end.is_none() && (poll_ns.is_none() || now < due) {
+                job.park(poll_ns.map(|_| due));
+                continue;
+            }
+            due = now + poll_ns.unwrap_or(0);
+            for ring in &self.rings {
+                buffer.clear();
+                ring.mapping.drain(&mut buffer);
+                if end.is_some() {
+                    buffer.append(&mut ring.mapping.snapshot());
+                }
+                deliver(job, Batch::Records(&buffer))?;
+            }
+            deliver(job, Batch::EndOfRound)?;
+            if let Some(outcome) = end {
+                return Ok(outcome);
+            }
+        }
+    }
+
+    /// Records that were dropped too late for a LOST record to tell of them.
+    pub fn unreported_lost(&self) -> u64 {
+        self.rings.iter().map(|ring| ring.mapping.unreported_lost()).sum()
+    }
+}
+
+fn ring_pages(target: &Target, selection: &Selection, bytes_per_cpu: u64) -> Result<usize, Error> {
+    let share = |part: u64| 1 << (bytes_per_cpu / part / PAGE_SIZE as u64).max(1).ilog2();
+    let large = SampleType::STACK_USER | SampleType::RAW;
+    match target.ring_pages {
+        Some(pages) if pages > share(LARGEST_SHARE) => Err(Error::Request(alloc::format!(
+            "this machine has memory for -m {} at most",
+            share(LARGEST_SHARE)
+        ))),
+        Some(pages) => Ok(pages),
+        None if selection.events.iter().any(|event| event.attr.sample_type.intersects(large)) => {
+            Ok(LARGE_PAGES.min(share(DEFAULT_SHARE)))
+        }
+        None => Ok(DEFAULT_PAGES.min(share(DEFAULT_SHARE))),
+    }
+}

@@ -1,0 +1,216 @@
+//! From the user's event lists to open events.
+//!
+//! Whatever can be refused is found out here, before the program starts: a selection holds only
+//! groups that can fit, and events that the machine either has or is known to lack.
+
+use alloc::format;
+use alloc::string::String;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use events::Catalog;
+use perf::abi::{Attr, AttrFlags, SampleType};
+use perf::{Event, Fidelity, Placement, Service, Settings};
+
+use crate::command::Target;
+use crate::error::Error;
+
+/// An event that the user asked for.
+#[derive(Clone, Default)]
+pub(crate) struct Chosen {
+    pub name: String,
+    pub attr: Attr,
+    /// The CPUs that have its PMU, on a machine with several kinds.
+    pub only_on: Option<Vec<u32>>,
+    pub fidelity: Option<Fidelity>,
+    /// Why the machine cannot count it.
+    pub unsupported: Option<perf::Error>,
+}
+
+impl Chosen {
+    pub fn simulated(&self) -> bool {
+        self.fidelity == Some(Fidelity::Simulated)
+    }
+
+    /// Its name in a profile. The label has no space, since tools split `perf script` lines at them.
+    pub fn labelled(&self) -> String {
+        let memory = SampleType::DATA_SRC | SampleType::WEIGHT | SampleType::WEIGHT_STRUCT;
+        let from_model = self.fidelity == Some(Fidelity::Exact) && self.attr.precise_ip() > 0;
+        match () {
+            () if self.simulated() => format!("{}(simulated)", self.name),
+            () if from_model && self.attr.sample_type.intersects(memory) => {
+                format!("{}(simulated-caches)", self.name)
+            }
+            () => self.name.clone(),
+        }
+    }
+}
+
+/// Events in the user's order, and the groups in which those that can be counted are opened.
+pub(crate) struct Selection {
+    pub events: Vec<Chosen>,
+    /// Indices into `events`, the leader first.
+    pub groups: Vec<Vec<usize>>,
+    /// What was changed on the user's behalf.
+    pub notes: Vec<String>,
+}
+
+/// Parses each of `lists`.
+pub(crate) fn parse(perf: &dyn Service, lists: &[impl AsRef<str>]) -> Result<Vec<events::Group>, Error> {
+    let (catalog, mut groups) = (Catalog::of(perf), Vec::new());
+    for list in lists {
+        groups.extend(events::parse(list.as_ref(), &catalog)?);
+    }
+    Ok(groups)
+}
+
+impl Selection {
+    /// `fill` sets what the command wants in the attribute of a group's member, given by its index.
+    pub fn new(
+        perf: &dyn Service,
+        parsed: &[events::Group],
+        target: &Target,
+        fill: impl Fn(&events::Group, usize, &mut Attr),
+    ) -> Result<Self, Error> {
+        let pmus = perf.pmus();
+        let mut selection = Self { events: Vec::new(), groups: Vec::new(), notes: Vec::new() };
+        for group in parsed {
+            let mut members = Vec::new();
+            for (index, event) in group.events.iter().enumerate() {
+                let mut attr = event.attr;
+                attr.flags.set(AttrFlags::INHERIT, !target.no_inherit && !target.system_wide());
+                if target.all_user || target.all_kernel {
+                    attr.flags.set(AttrFlags::EXCLUDE_KERNEL, target.all_user);
+                    attr.flags.set(AttrFlags::EXCLUDE_USER, target.all_kernel);
+                }
+                fill(group, index, &mut attr);
+                event.terms.apply(&mut attr);
+                if event.precise_max {
+                    let _ = (0..=3).rev().find(|&level| {
+                        attr.set_precise_ip(level);
+                        perf.probe(&attr).is_ok()
+                    });
+                }
+                let only_on = event.pmu.filter(|_| pmus.len() > 1).map(|pmu| pmus[pmu].cpus.clone());
+                let mut chosen = Chosen { name: event.name.clone(), attr, only_on, ..Chosen::default() };
+                match perf.probe(&attr) {
+                    Ok(fidelity) => chosen.fidelity = Some(fidelity),
+                    Err(cause) if cause.is_unsupported() => chosen.unsupported = Some(cause),
+                    Err(cause) => return Err(Error::Refused { what: chosen.name, cause }),
+                }
+                members.extend(chosen.unsupported.is_none().then_some(selection.events.len()));
+                selection.events.push(chosen);
+            }
+            selection.add_group(perf, members, group.weak)?;
+        }
+        Ok(selection)
+    }
+
+    fn add_group(&mut self, perf: &dyn Service, members: Vec<usize>, weak: bool) -> Result<(), Error> {
+        let placement = (members.len() > 1).then(|| perf.explain(&[&self.attrs(&members)]).pop()).flatten();
+        match placement {
+            Some(Placement::Refused(cause)) if weak => {
+                self.notes.push(format!("{} is counted event by event: {cause}", self.group_name(&members)));
+                self.groups.extend(members.into_iter().map(|member| alloc::vec![member]));
+            }
+            Some(Placement::Refused(cause)) => {
+                let what = format!(
+                    "the group {} can never run (add :W to let it be split)",
+                    self.group_name(&members)
+                );
+                return Err(Error::Refused { what, cause });
+            }
+            _ => self.groups.extend(Some(members).filter(|members| !members.is_empty())),
+        }
+        Ok(())
+    }
+
+    pub fn attrs(&self, group: &[usize]) -> Vec<Attr> {
+        group.iter().map(|&member| self.events[member].attr).collect()
+    }
+
+    fn group_name(&self, group: &[usize]) -> String {
+        format!(
+            "{{{}}}",
+            group.iter().map(|&member| &*self.events[member].name).collect::<Vec<_>>().join(",")
+        )
+    }
+
+    /// Opens a group switched off: a task's comes on at its exec, and a CPU's when it is enabled.
+    /// On a CPU that lacks the group's PMU, this opens nothing.
+    pub fn open(
+        &self,
+        perf: &dyn Service,
+        group: &[usize],
+        on: perf::Target,
+    ) -> Result<Vec<Arc<dyn Event>>, Error> {
+        let mut opened: Vec<Arc<dyn Event>> = Vec::new();
+        if let perf::Target::Cpu(cpu) | perf::Target::TaskOnCpu(_, cpu) = on {
+            let mut homes = group.iter().filter_map(|&member| self.events[member].only_on.as_ref());
+            if homes.any(|cpus| !cpus.contains(&cpu)) {
+                return Ok(opened);
+            }
+        }
+        for event in group.iter().map(|&member| &self.events[member]) {
+            let attr = if opened.is_empty() { held(event.attr, on) } else { event.attr };
+            let leader = opened.first().map(|leader| &**leader);
+            opened.push(perf.open(&attr, on, leader).map_err(Error::refused(&event.name))?);
+        }
+        Ok(opened)
+    }
+}
+
+/// `attr`, switched off until the run begins.
+pub(crate) fn held(mut attr: Attr, on: perf::Target) -> Attr {
+    attr.flags.set(AttrFlags::ENABLE_ON_EXEC, !matches!(on, perf::Target::Cpu(_)));
+    attr.with(AttrFlags::DISABLED)
+}
+
+/// The CPUs that `-C` names, or all of them.
+pub(crate) fn cpus(perf: &dyn Service, target: &Target) -> Result<Vec<u32>, Error> {
+    let count = perf.cpus();
+    let Some(named) = &target.cpus else { return Ok((0..count).collect()) };
+    match named.iter().find(|&&cpu| cpu >= count as usize) {
+        Some(cpu) => Err(Error::Request(format!("there is no CPU {cpu}; the last one is {}", count - 1))),
+        None => Ok(named.iter().map(|&cpu| cpu as u32).collect()),
+    }
+}
+
+/// The machine's settings, changed for one command. Dropping this puts the defaults back.
+pub(crate) struct Tuning {
+    perf: &'static dyn Service,
+    rotation: bool,
+    rate: bool,
+}
+
+impl Tuning {
+    pub fn new(
+        perf: &'static dyn Service,
+        rotation_ns: Option<u64>,
+        rate: Option<u64>,
+    ) -> Result<Self, Error> {
+        let mut settings = perf.settings();
+        settings.rotation_ns = rotation_ns.unwrap_or(settings.rotation_ns);
+        settings.max_sample_rate =
+            rate.map_or(settings.max_sample_rate, |rate| rate.try_into().unwrap_or(u32::MAX));
+        if settings != perf.settings() {
+            perf.configure(settings).map_err(Error::refused("the settings"))?;
+        }
+        Ok(Self { perf, rotation: rotation_ns.is_some(), rate: rate.is_some() })
+    }
+}
+
+impl Drop for Tuning {
+    fn drop(&mut self) {
+        let mut settings = self.perf.settings();
+        if self.rotation {
+            settings.rotation_ns = Settings::DEFAULT.rotation_ns;
+        }
+        if self.rate {
+            settings.max_sample_rate = Settings::DEFAULT.max_sample_rate;
+        }
+        if self.rotation || self.rate {
+            let _ = self.perf.configure(settings);
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The regression gate: today's counts against a saved `stat -j`.
+//!
+//! The gate passes only what it has compared. An event that either side lacks, did not count or
+//! had to scale is a failure.
+
+use alloc::format;
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+use core::fmt::Write;
+
+use serde_json::Value;
+
+use super::derived::is_clock;
+use super::{Row, print};
+use crate::error::Error;
+use crate::io::Files;
+use crate::text::{grouped, printable};
+
+const MAX_BYTES: u64 = 4 << 20;
+
+#[derive(Debug, PartialEq)]
+struct Saved {
+    event: String,
+    /// The count, or why it is of no use.
+    value: Result<f64, &'static str>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Baseline {
+    saved: Vec<Saved>,
+    pmus: Vec<String>,
+}
+
+impl Baseline {
+    pub fn load(files: &dyn Files, path: &str, pmu: &str) -> Result<Self, Error> {
+        let file = files.open(path).map_err(Error::file(path))?;
+        if file.size() > MAX_BYTES {
+            return Err(Error::contents(path, "a baseline can be 4 MiB at most"));
+        }
+        let mut bytes = alloc::vec![0; file.size() as usize];
+        file.read_at(0, &mut bytes).map_err(Error::file(path))?;
+        let text = String::from_utf8(bytes).map_err(|_| Error::contents(path, "it is not UTF-8 text"))?;
+        let advice =
+            |cause| Error::contents(path, format!("{cause}; save a baseline with `stat -j -o FILE`"));
+        let baseline = Self::parse(&text).map_err(advice)?;
+        match baseline.pmus.iter().find(|saved| !saved.eq_ignore_ascii_case(pmu)) {
+            Some(saved) => Err(advice(format!("it was counted on the PMU {saved}, and this one is {pmu}"))),
+            None => Ok(baseline),
+        }
+    }
+
+    /// Reads objects, or arrays of them as `jq -s` makes. Lines that start with `#` are comments.
+    fn parse(text: &str) -> Result<Self, String> {
+        let lines = text.trim_start_matches('\u{feff}').lines();
+        let json: Vec<&str> =
+            lines.map(|line| if line.trim_start().starts_with('#') { "" } else { line }).collect();
+        let mut baseline = Self { saved: Vec::new(), pmus: Vec::new() };
+        for value in serde_json::Deserializer::from_str(&json.join("\n")).into_iter() {
+            match value.map_err(|error| format!("it is not JSON: {error}"))? {
+                Value::Array(objects) => objects.iter().try_for_each(|object| baseline.add(object))?,
+                object => baseline.add(&object)?,
+            }
+        }
+        if baseline.saved.is_empty() { Err("it holds no counts".into()) } else { Ok(baseline) }
+    }
+
+    fn add(&mut self, object: &Value) -> Result<(), String> {
+        let entry = self.saved.len() + 1;
+        let field = |key: &str| match &object[key] {
+            Value::String(text) => Ok(printable(text.trim())),
+            Value::Number(number) => Ok(number.to_string()),
+            _ => Err(format!("entry {entry} has no \"{key}\"")),
+        };
+        let number = |key: &str| {
+            let text = field(key)?;
+            let number = text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0);
+            number
+                .ok_or_else(|| format!("\"{key}\" of entry {entry} is `{text}`, which is not a plain number"))
+        };
+        if let Some(key) = ["interval", "cpu", "thread"].iter().find(|key| object.get(key).is_some()) {
+            return Err(format!("it has counts for each {key}, not totals"));
+        }
+        let event = field("event")?;
+        let value = match field("counter-value")?.starts_with('<') {
+            true => Err("the baseline did not count it"),
+            false if number("pcnt-running")? < 100.0 => {
+                Err("the baseline had to scale it; save it with --exact")
+            }
+            false => Ok(number("counter-value")?),
+        };
+        self.pmus.push(field("pmu")?);
+        self.saved.push(Saved { event, value });
+        Ok(())
+    }
+
+    /// The events to count when the user names none.
+    pub fn events(&self) -> Vec<String> {
+        let names = self.saved.iter().map(|saved| saved.event.clone());
+        names.filter(|name| !super::DISTURBANCES.contains(&name.as_str())).collect()
+    }
+
+    /// The comparison as text, and whether it passed. `tolerance` is in percent.
+    pub fn judge(&self, rows: &[Row], tolerance: f64) -> (String, bool) {
+        let mut unmatched: Vec<&Saved> = self.saved.iter().collect();
+        unmatched.retain(|saved| !super::DISTURBANCES.contains(&saved.event.as_str()));
+        let mut verdicts = Vec::new();
+        for row in rows {
+            let at = unmatched.iter().position(|saved| saved.event.eq_ignore_ascii_case(&row.event.name));
+            let label = if row.event.simulated() { " (simulated)" } else { "" };
+            verdicts.push((
+                format!("{}{label}", row.event.name),
+                compare(row, at.map(|at| unmatched.remove(at)), tolerance),
+            ));
+        }
+        let absent =
+            |saved: &&Saved| (saved.event.clone(), Err("the baseline has it, and this run does not".into()));
+        verdicts.extend(unmatched.iter().map(absent));
+        let mut text = format!("Against the baseline, with a tolerance of {tolerance}%:\n");
+        for (name, verdict) in &verdicts {
+            let (Ok(detail) | Err(detail)) = verdict;
+            let _ = writeln!(text, "  {:4}  {name:32} {detail}", if verdict.is_ok() { "ok" } else { "FAIL" });
+        }
+        (text, verdicts.iter().all(|(_, verdict)| verdict.is_ok()))
+    }
+}
+
+fn compare(row: &Row, saved: Option<&Saved>, tolerance: f64) -> Result<String, String> {
+    let now = row.tally.count().ok_or_else(|| print::missing(row).trim_matches(['<', '>']))?;
+    if row.tally.running < row.tally.enabled {
+        return Err(format!("it ran for only {:.2}% of the time; use --exact", row.tally.share()));
+    }
+    let (scale, unit) = if is_clock(row.event) { (1e6, " ns") } else { (1.0, "") };
+    let before = libm::round(saved.ok_or("the baseline does not have it")?.value? * scale);
+    let growth = now as f64 - before;
+    let change = if before > 0.0 { format!(" ({:+.3}%)", 100.0 * growth / before) } else { String::new() };
+    let detail = format!("{} -> {}{unit}{change}", grouped(before as u64), grouped(now));
+    if 100.0 * growth > tolerance * before { Err(format!("{detail}: a regression")) } else { Ok(detail) }
+}

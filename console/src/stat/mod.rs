@@ -1,0 +1,283 @@
+//! `stat`: choose the events, split them into runs, count, print, and judge against a baseline.
+
+mod baseline;
+mod count;
+mod derived;
+mod print;
+mod tally;
+#[cfg(test)]
+mod tests;
+
+use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::format;
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+use core::fmt::Write;
+
+use perf::abi::{Attr, AttrFlags, event_type, software};
+use perf::{ErrorKind, Placement, Service};
+
+use self::baseline::Baseline;
+use self::count::{Run, Tallies};
+use self::print::Printer;
+use self::tally::{Repeats, Tally};
+use crate::command::{Format, Stat};
+use crate::error::Error;
+use crate::job::Job;
+use crate::select::{self, Chosen, Selection, Tuning};
+
+const DEFAULT: &str =
+    "context-switches,cpu-migrations,page-faults,cycles,instructions,branches,branch-misses";
+const DETAILED: [&str; 3] = [
+    "L1-dcache-loads,L1-dcache-load-misses,LLC-loads,LLC-load-misses",
+    "L1-icache-loads,L1-icache-load-misses,dTLB-loads,dTLB-load-misses,iTLB-loads,iTLB-load-misses",
+    "L1-dcache-prefetches,L1-dcache-prefetch-misses",
+];
+/// The rows of `--interrupts`.
+const DISTURBANCES: [&str; 2] = ["interrupts", "smis"];
+
+/// What a count belongs to.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Place {
+    All,
+    Cpu(u32),
+    Thread(u32, String),
+}
+
+/// One line of output.
+struct Row<'a> {
+    event: &'a Chosen,
+    place: Place,
+    tally: Tally,
+    /// The standard error over repeated runs, in percent.
+    noise: f64,
+}
+
+/// Everything counted so far.
+#[derive(Default)]
+struct Totals {
+    counts: BTreeMap<(usize, Place), Repeats>,
+    runs: u64,
+    elapsed: Repeats,
+    disturbances: [Repeats; 2],
+    aperf_and_mperf: (f64, f64),
+}
+
+impl Totals {
+    fn add(&mut self, tallies: Tallies) {
+        for (key, tally) in tallies {
+            self.counts.entry(key).or_default().push(&tally);
+        }
+    }
+
+    fn add_run(&mut self, run: Run) {
+        self.add(run.tallies);
+        self.runs += 1;
+        self.elapsed.push(&Tally::exact(run.elapsed_ns, run.elapsed_ns));
+        for (repeats, count) in
+            self.disturbances.iter_mut().zip([Some(run.activity.interrupts), run.activity.smis])
+        {
+            count.inspect(|&count| repeats.push(&Tally::exact(count, run.elapsed_ns)));
+        }
+        let (aperf, mperf) = run.activity.aperf_and_mperf.unwrap_or_default();
+        self.aperf_and_mperf = (self.aperf_and_mperf.0 + aperf as f64, self.aperf_and_mperf.1 + mperf as f64);
+    }
+
+    /// A row for each event and place. An event that was opened nowhere still gets one.
+    fn rows<'a>(&self, events: &'a [Chosen]) -> Vec<Row<'a>> {
+        let somewhere = self.counts.keys().next().map_or(Place::All, |(_, place)| place.clone());
+        let mut rows = Vec::new();
+        for (index, event) in events.iter().enumerate() {
+            let (before, counts) =
+                (rows.len(), self.counts.range((index, Place::All)..(index + 1, Place::All)));
+            rows.extend(counts.map(|((_, place), repeats)| Row::new(event, place.clone(), repeats)));
+            if rows.len() == before {
+                rows.push(Row::new(event, somewhere.clone(), &Repeats::default()));
+            }
+        }
+        rows
+    }
+
+    fn disturbance_events(&self) -> [Chosen; 2] {
+        let attr = Attr::new(event_type::SOFTWARE, software::DUMMY);
+        let mut events = DISTURBANCES.map(|name| Chosen { name: name.into(), attr, ..Chosen::default() });
+        if self.disturbances[1].mean().count().is_none() {
+            events[1].unsupported = Some(ErrorKind::NoSuchEvent.because("this CPU does not count them"));
+        }
+        events
+    }
+}
+
+impl<'a> Row<'a> {
+    fn new(event: &'a Chosen, place: Place, repeats: &Repeats) -> Self {
+        Self { event, place, tally: repeats.mean(), noise: repeats.noise() }
+    }
+}
+
+pub(crate) fn stat(job: &mut Job, options: &Stat) -> Result<u8, Error> {
+    let (perf, facts) = (job.perf, job.machine.facts());
+    let baseline =
+        options.baseline.as_deref().map(|path| Baseline::load(job, path, &facts.pmu)).transpose()?;
+    let parsed = select::parse(perf, &event_lists(options, baseline.as_ref()))?;
+    let keep_threads =
+        |_: &_, _, attr: &mut Attr| attr.flags.set(AttrFlags::INHERIT_STAT, options.per_thread);
+    let selection = Selection::new(perf, &parsed, &options.target, keep_threads)?;
+    selection.notes.iter().for_each(|note| job.say(note));
+    let sets = sets(perf, &selection, options.exact);
+    if options.explain {
+        job.say(explain(perf, &selection, &sets));
+        if options.target.program.is_empty() {
+            return Ok(0);
+        }
+    }
+
+    let _tuning = Tuning::new(perf, options.target.rotation_ns, None)?;
+    let mut sink = job.create(options.target.output.as_deref())?;
+    let printer = Printer { options, pmu: &facts.pmu };
+    let (mut totals, mut status, mut notes) = (Totals::default(), 0, Vec::new());
+    let mut heading = printer.interval_heading();
+    let mut each_interval = |job: &mut Job, tallies, length, stamp| {
+        let mut interval = Totals::default();
+        interval.add(tallies);
+        let rows = printer.rows(&interval.rows(&selection.events), length, Some(stamp));
+        job.write(&mut sink, format!("{}{rows}", core::mem::take(&mut heading)).as_bytes())
+    };
+    for set in (0..options.repeat).flat_map(|_| &sets) {
+        let mut run = count::run(job, options, &selection, set, &mut each_interval)?;
+        run.outcome.notes.retain(|note| !notes.contains(note));
+        notes.extend(run.outcome.notes.iter().cloned());
+        let ended = job.conclude(&run.outcome);
+        status = if status == 0 { ended } else { status };
+        totals.add_run(run);
+        if job.interrupted() {
+            break;
+        }
+    }
+
+    let mut rows = if options.interval_ns.is_some() { Vec::new() } else { totals.rows(&selection.events) };
+    let verdict = baseline.map(|baseline| baseline.judge(&rows, options.tolerance));
+    let disturbances = totals.disturbance_events();
+    if options.interrupts {
+        rows.extend(
+            disturbances
+                .iter()
+                .zip(&totals.disturbances)
+                .map(|(event, repeats)| Row::new(event, Place::All, repeats)),
+        );
+    }
+    let mut text = printer.rows(&rows, totals.elapsed.mean().value, None);
+    if options.format == Format::Text && options.interval_ns.is_none() {
+        text = framed(&text, options, &totals, facts.tsc_hz);
+    }
+    job.write(&mut sink, text.as_bytes())?;
+    job.finish(sink)?;
+    reasons(&selection.events).iter().for_each(|reason| job.say(reason));
+    if let Some((text, passed)) = verdict {
+        job.say(text);
+        status = if status == 0 { u8::from(!passed) } else { status };
+    }
+    Ok(status)
+}
+
+fn event_lists(options: &Stat, baseline: Option<&Baseline>) -> Vec<String> {
+    let mut lists = options.target.events.clone();
+    match baseline {
+        _ if options.null || !lists.is_empty() => {}
+        Some(baseline) => return baseline.events(),
+        None => {
+            lists = [if options.target.system_wide() { "cpu-clock" } else { "task-clock" }, DEFAULT]
+                .map(String::from)
+                .into()
+        }
+    }
+    lists.extend(DETAILED.iter().take(options.detail).map(|list| list.to_string()));
+    lists
+}
+
+/// Calls one of the core's planning services on `groups`.
+fn plan<T>(selection: &Selection, groups: &[&[usize]], service: impl FnOnce(&[&[Attr]]) -> T) -> T {
+    let attrs: Vec<Vec<Attr>> = groups.iter().map(|group| selection.attrs(group)).collect();
+    service(&attrs.iter().map(Vec::as_slice).collect::<Vec<_>>())
+}
+
+/// The groups of each run.
+fn sets<'a>(perf: &dyn Service, selection: &'a Selection, exact: bool) -> Vec<Vec<&'a [usize]>> {
+    let groups: Vec<&[usize]> = selection.groups.iter().map(Vec::as_slice).collect();
+    if !exact || groups.is_empty() {
+        return alloc::vec![groups];
+    }
+    let packed = plan(selection, &groups, |attrs| perf.pack(attrs));
+    packed.iter().map(|set| set.iter().map(|&group| groups[group]).collect()).collect()
+}
+
+fn explain(perf: &dyn Service, selection: &Selection, sets: &[Vec<&[usize]>]) -> String {
+    let mut text = String::new();
+    for (number, set) in (1..).zip(sets) {
+        let _ = match sets.len() {
+            1 => writeln!(text, "Counters at the start:"),
+            runs => writeln!(text, "Counters in run {number} of {runs}:"),
+        };
+        for (group, placement) in set.iter().zip(plan(selection, set, |attrs| perf.explain(attrs))) {
+            for (position, &member) in group.iter().enumerate() {
+                let fate = match &placement {
+                    Placement::Runs(counters) => counters.get(position).cloned().unwrap_or_default(),
+                    _ if position > 0 => "waits with its group".into(),
+                    Placement::Waits(reason) => format!("waits: {reason}"),
+                    Placement::Refused(cause) => format!("refused: {cause}"),
+                    _ => String::new(),
+                };
+                let name =
+                    format!("{}{}", if position > 0 { "+ " } else { "" }, selection.events[member].name);
+                let _ = writeln!(text, "  {name:32} {fate}");
+            }
+        }
+    }
+    for event in &selection.events {
+        event
+            .unsupported
+            .as_ref()
+            .inspect(|cause| _ = writeln!(text, "  {:32} not supported: {cause}", event.name));
+    }
+    text
+}
+
+/// The rows with perf's heading above them and the times below.
+fn framed(rows: &str, options: &Stat, totals: &Totals, tsc_hz: u64) -> String {
+    let target = &options.target;
+    let subject = match &target.cpus {
+        Some(cpus) => format!("CPU(s) {}", cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",")),
+        None if target.system_wide() => "system wide".into(),
+        None => target.program.join(" "),
+    };
+    let runs = if totals.runs > 1 { format!(" ({} runs)", totals.runs) } else { String::new() };
+    let mut text = format!("\n Performance counter stats for '{subject}'{runs}:\n\n{rows}\n");
+    let (elapsed, noise) = (totals.elapsed.mean().value, totals.elapsed.noise());
+    let _ = write!(text, "{:>18} ", print::seconds(elapsed));
+    let _ = match totals.runs {
+        1 => writeln!(text, "seconds time elapsed"),
+        _ => {
+            let error = print::seconds((elapsed as f64 * noise / 100.0) as u64);
+            writeln!(text, "+- {error} seconds time elapsed  ( +-{noise:6.2}% )")
+        }
+    };
+    let (aperf, mperf) = totals.aperf_and_mperf;
+    if aperf > 0.0 && mperf > 0.0 {
+        let _ = writeln!(text, "{:18.3} GHz effective clock speed", tsc_hz as f64 * aperf / mperf / 1e9);
+    }
+    text + "\n"
+}
+
+/// Why events are not supported, one line for each reason.
+fn reasons(events: &[Chosen]) -> Vec<String> {
+    let mut names: BTreeMap<String, BTreeSet<&str>> = BTreeMap::new();
+    for event in events {
+        event
+            .unsupported
+            .as_ref()
+            .inspect(|cause| _ = names.entry(cause.to_string()).or_default().insert(&event.name));
+    }
+    names
+        .into_iter()
+        .map(|(cause, names)| format!("Not supported ({}): {cause}", Vec::from_iter(names).join(", ")))
+        .collect()
+}

@@ -1,0 +1,181 @@
+//! Counts as text, separated fields or JSON, laid out as perf does.
+//!
+//! What perf lacks goes where its readers will not trip on it. With `-x`, "simulated" is the
+//! unit, and a margin is a further derived figure on a line of its own. JSON gets more keys.
+
+use alloc::collections::BTreeMap;
+use alloc::format;
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+use core::fmt::Write;
+
+use super::derived::{Derived, Style, derive, is_clock};
+use super::{Place, Row};
+use crate::command::{Format, Stat};
+use crate::text::grouped;
+
+pub(super) const NOT_COUNTED: &str = "<not counted>";
+const NOT_SUPPORTED: &str = "<not supported>";
+
+pub(super) struct Printer<'a> {
+    pub options: &'a Stat,
+    pub pmu: &'a str,
+}
+
+impl Printer<'_> {
+    /// One line a row. `stamp` is the time since the start, for `-I`.
+    pub fn rows(&self, rows: &[Row], elapsed_ns: u64, stamp_ns: Option<u64>) -> String {
+        let mut by_place: BTreeMap<&Place, Vec<&Row>> = BTreeMap::new();
+        for row in rows {
+            by_place.entry(&row.place).or_default().push(row);
+        }
+        let stamp = stamp_ns.map(seconds);
+        let line = |row: &Row| {
+            let derived = derive(row, &by_place[&row.place], elapsed_ns);
+            match &self.options.format {
+                Format::Text => self.text(row, derived, stamp.as_deref()),
+                Format::Csv(separator) => self.csv(row, derived, stamp.as_deref(), separator),
+                Format::Json => self.json(row, derived, stamp.as_deref()),
+            }
+        };
+        rows.iter().map(line).collect()
+    }
+
+    pub fn interval_heading(&self) -> &'static str {
+        match (&self.options.format, self.options.per_cpu) {
+            (Format::Text, false) => "#           time             counts unit events\n",
+            (Format::Text, true) => "#           time CPU                    counts unit events\n",
+            _ => "",
+        }
+    }
+
+    fn text(&self, row: &Row, derived: Option<Derived>, stamp: Option<&str>) -> String {
+        let mut line = stamp.map(|stamp| format!("{stamp:>16} ")).unwrap_or_default();
+        let _ = match &row.place {
+            Place::All => Ok(()),
+            Place::Cpu(cpu) => write!(line, "CPU{cpu:<7} "),
+            Place::Thread(tid, name) => write!(line, "{name:>16}-{tid:<8} "),
+        };
+        let value =
+            value(row, if self.options.plain_numbers { |number| number.to_string() } else { grouped });
+        let name = format!("{}{}", row.event.name, if row.event.simulated() { " (simulated)" } else { "" });
+        let figure = derived.map(|Derived { value, style, unit }| match style {
+            Style::Rate => format!(" # {value:8.3} {unit}"),
+            Style::Ratio => format!(" # {value:7.2}  {unit}"),
+            Style::Percent => format!(" # {value:7.2}% {unit}"),
+        });
+        let _ = write!(line, "{value:>18} {:4} {name:32}{:35}", unit(row), figure.unwrap_or_default());
+        if row.noise > 0.0 {
+            let _ = write!(line, "  ( +-{:6.2}% )", row.noise);
+        }
+        if row.tally.running < row.tally.enabled {
+            let _ = write!(line, "  ({:.2}%)", row.tally.share());
+        }
+        match margin(row) {
+            Some(margin) => _ = write!(line, "  [95%: +-{margin:.2}%]"),
+            None if row.tally.scaled && row.tally.running > 0 => line.push_str("  [95%: unknown]"),
+            None => {}
+        }
+        format!("{}\n", line.trim_end())
+    }
+
+    fn csv(&self, row: &Row, derived: Option<Derived>, stamp: Option<&str>, separator: &str) -> String {
+        let mut fields: Vec<String> = stamp.iter().map(|stamp| format!("{stamp:>16}")).collect();
+        match &row.place {
+            Place::All => {}
+            Place::Cpu(cpu) => fields.push(format!("CPU{cpu}")),
+            Place::Thread(tid, name) => fields.push(quoted(&format!("{name}-{tid}"), separator)),
+        }
+        let leading = fields.len();
+        let unit = if row.event.simulated() { "simulated" } else { unit(row) };
+        fields.extend([
+            value(row, |number| number.to_string()),
+            unit.into(),
+            quoted(&row.event.name, separator),
+        ]);
+        fields.extend((self.options.repeat > 1).then(|| format!("{:.2}%", row.noise)));
+        fields.extend([row.tally.running.to_string(), format!("{:.2}", row.tally.share())]);
+        let line = |fields: &[String], figure: &str, unit: &str| {
+            format!("{}{separator}{figure}{separator}{unit}\n", fields.join(separator))
+        };
+        let mut text = match derived {
+            Some(Derived { value, style: Style::Rate, unit }) => line(&fields, &format!("{value:.3}"), &unit),
+            Some(Derived { value, unit, .. }) => line(&fields, &format!("{value:.2}"), &unit),
+            None => line(&fields, "", ""),
+        };
+        if let Some(margin) = margin(row) {
+            fields[leading..].fill(String::new());
+            text += &line(&fields, &format!("{margin:.2}"), "% margin at 95% confidence");
+        }
+        text
+    }
+
+    fn json(&self, row: &Row, derived: Option<Derived>, stamp: Option<&str>) -> String {
+        let string = |text: &str| serde_json::Value::from(text).to_string();
+        let mut pairs: Vec<(&str, String)> = stamp.iter().map(|&stamp| ("interval", stamp.into())).collect();
+        match &row.place {
+            Place::All => {}
+            Place::Cpu(cpu) => pairs.push(("cpu", format!("\"{cpu}\""))),
+            Place::Thread(tid, name) => pairs.push(("thread", string(&format!("{name}-{tid}")))),
+        }
+        let number = |count: u64| match is_clock(row.event) {
+            true => format!("{}.{:06}", count / 1_000_000, count % 1_000_000),
+            false => format!("{count}.000000"),
+        };
+        let value = row.tally.count().map_or_else(|| missing(row).into(), number);
+        pairs.extend([
+            ("counter-value", string(&value)),
+            ("unit", string(unit(row))),
+            ("event", string(&row.event.name)),
+        ]);
+        pairs.extend((self.options.repeat > 1).then(|| ("variance", format!("{:.2}", row.noise))));
+        let (figure, unit) = derived.map_or((0.0, String::new()), |derived| (derived.value, derived.unit));
+        pairs.extend([
+            ("event-runtime", row.tally.running.to_string()),
+            ("pcnt-running", format!("{:.2}", row.tally.share())),
+            ("metric-value", format!("{figure:.6}")),
+            ("metric-unit", string(&unit)),
+        ]);
+        if let Some((low, high)) = row.tally.interval() {
+            pairs.extend([("ci95-low", number(low)), ("ci95-high", number(high))]);
+        }
+        pairs.extend([("simulated", row.event.simulated().to_string()), ("pmu", string(self.pmu))]);
+        let pairs: Vec<String> = pairs.iter().map(|(key, value)| format!("\"{key}\" : {value}")).collect();
+        format!("{{{}}}\n", pairs.join(", "))
+    }
+}
+
+pub(super) fn seconds(ns: u64) -> String {
+    format!("{}.{:09}", ns / 1_000_000_000, ns % 1_000_000_000)
+}
+
+pub(super) fn missing(row: &Row) -> &'static str {
+    if row.event.unsupported.is_some() { NOT_SUPPORTED } else { NOT_COUNTED }
+}
+
+fn unit(row: &Row) -> &'static str {
+    if is_clock(row.event) { "msec" } else { "" }
+}
+
+fn value(row: &Row, whole: fn(u64) -> String) -> String {
+    match row.tally.count() {
+        None => missing(row).into(),
+        Some(ns) if is_clock(row.event) => {
+            let hundredths = ns.saturating_add(5000) / 10_000;
+            format!("{}.{:02}", whole(hundredths / 100), hundredths % 100)
+        }
+        Some(count) => whole(count),
+    }
+}
+
+/// Half the 95% interval, as a percentage, rounded up to what is shown.
+fn margin(row: &Row) -> Option<f64> {
+    let (_, high) = row.tally.interval().filter(|_| row.tally.value > 0)?;
+    Some(libm::ceil(1e4 * (high - row.tally.value) as f64 / row.tally.value as f64) / 100.0)
+}
+
+/// A field in quotes, if a reader would otherwise split it.
+fn quoted(field: &str, separator: &str) -> String {
+    let plain = !field.contains(separator) && !field.contains(['"', '\n', '\r']);
+    if plain { field.into() } else { format!("\"{}\"", field.replace('"', "\"\"")) }
+}

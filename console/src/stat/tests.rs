@@ -1,0 +1,146 @@
+//! The printed forms, and the gate that reads one of them back.
+
+use alloc::borrow::Cow;
+use alloc::boxed::Box;
+
+use perf::abi::hardware;
+use perf::{Fidelity, Reading};
+
+use super::*;
+use crate::{Command, File, Files, IoError};
+
+const PMU: &str = "icelake (virtual)";
+
+fn events() -> Vec<Chosen> {
+    let event = |name: &str, type_, config, fidelity| Chosen {
+        name: name.into(),
+        attr: Attr::new(type_, config),
+        fidelity: Some(fidelity),
+        ..Chosen::default()
+    };
+    let unsupported = Some(ErrorKind::NoSuchEvent.because("no such event"));
+    alloc::vec![
+        event("task-clock", event_type::SOFTWARE, software::TASK_CLOCK, Fidelity::Measured),
+        event("instructions", event_type::HARDWARE, hardware::INSTRUCTIONS, Fidelity::Exact),
+        event("cycles", event_type::HARDWARE, hardware::CPU_CYCLES, Fidelity::Simulated),
+        event("cpu/event=0xd0,umask=0x81/", event_type::RAW, 0x81d0, Fidelity::Exact),
+        event("branches", event_type::HARDWARE, hardware::BRANCH_INSTRUCTIONS, Fidelity::Exact),
+        Chosen {
+            unsupported,
+            ..event("bus-cycles", event_type::HARDWARE, hardware::BUS_CYCLES, Fidelity::Exact)
+        },
+    ]
+}
+
+/// Three events that ran throughout, one that ran half the time, and one that never did.
+fn totals(instructions: u64) -> Totals {
+    let mut half = Reading { count: 4000, enabled: 4_000_000, running: 2_000_000, ..Reading::default() };
+    [900, 1100, 950, 1050].iter().for_each(|&count| half.slices.push(count, 500_000));
+    let never = Reading { enabled: 4_000_000, ..Reading::default() };
+    let whole = [4_000_000, instructions, 2_000_000].map(|count| Tally::exact(count, 4_000_000));
+    let tallies = whole.into_iter().chain([Tally::of(&half, true), Tally::of(&never, true)]);
+    let mut totals = Totals::default();
+    totals.add(tallies.enumerate().map(|(index, tally)| ((index, Place::All), tally)).collect());
+    totals
+}
+
+fn printed(option: &str, events: &[Chosen]) -> String {
+    let Ok(Command::Stat(options)) = Command::parse(&["stat", option, "program"]) else { panic!("{option}") };
+    Printer { options: &options, pmu: PMU }.rows(&totals(5_000_000).rows(events), 8_000_000, None)
+}
+
+#[test]
+fn text_marks_whatever_is_not_a_plain_count() {
+    let expected = "              4.00 msec task-clock                       #    0.500 CPUs utilized
+         5,000,000      instructions                     #    2.50  insn per cycle (simulated)
+         2,000,000      cycles (simulated)               #    0.500 GHz
+             8,000      cpu/event=0xd0,umask=0x81/       #    2.000 M/sec                    (50.00%)  [95%: +-10.29%]
+     <not counted>      branches                                                             (0.00%)
+   <not supported>      bus-cycles
+";
+    assert_eq!(printed("--", &events()), expected);
+}
+
+#[test]
+fn every_line_of_fields_has_perfs_seven() {
+    let expected = r#"4.00,msec,task-clock,4000000,100.00,0.500,CPUs utilized
+5000000,,instructions,4000000,100.00,2.50,insn per cycle (simulated)
+2000000,simulated,cycles,4000000,100.00,0.500,GHz
+8000,,"cpu/event=0xd0,umask=0x81/",2000000,50.00,2.000,M/sec
+,,,,,10.29,% margin at 95% confidence
+<not counted>,,branches,0,0.00,,
+<not supported>,,bus-cycles,0,100.00,,
+"#;
+    assert_eq!(printed("-x,", &events()), expected);
+}
+
+#[test]
+fn json_holds_any_name_and_the_interval() {
+    let mut events = events();
+    events[3].name = "a \"b\"\\\n".into();
+    let row: serde_json::Value = printed("-j", &events).lines().nth(3).unwrap().parse().unwrap();
+    assert_eq!((&row["event"], &row["counter-value"]), (&"a \"b\"\\\n".into(), &"8000.000000".into()));
+    assert_eq!((row["ci95-low"].as_f64(), row["ci95-high"].as_f64()), (Some(7177.0), Some(8823.0)));
+}
+
+impl Files for String {
+    fn open(&self, _: &str) -> Result<Box<dyn File>, IoError> {
+        Ok(Box::new(Cow::from(self.as_bytes().to_vec())))
+    }
+
+    fn read_mapped(&self, _: &str) -> Result<Cow<'static, [u8]>, IoError> {
+        Err(IoError::NotFound)
+    }
+}
+
+fn gate(saved: String, events: usize, instructions: u64, tolerance: f64) -> (String, bool) {
+    match Baseline::load(&saved, "base.json", PMU) {
+        Ok(baseline) => baseline.judge(&totals(instructions).rows(&self::events()[..events]), tolerance),
+        Err(error) => (error.to_string(), false),
+    }
+}
+
+#[test]
+fn the_gate_allows_the_tolerance_and_not_one_event_more() {
+    let passes = |instructions, tolerance| gate(printed("-j", &events()[..3]), 3, instructions, tolerance).1;
+    assert!(passes(5_000_000, 0.0) && passes(1, 0.0) && passes(5_100_000, 2.0));
+    assert!(!passes(5_000_001, 0.0) && !passes(5_100_001, 2.0));
+}
+
+#[test]
+fn a_baseline_reads_the_same_however_it_was_saved() {
+    let clean = printed("-j", &events()[..3]);
+    let expected = gate(clean.clone(), 3, 5_000_001, 1.0);
+    assert!(expected.1, "{}", expected.0);
+    for variant in [
+        format!("\u{feff}# PMU: x\r\n\r\n{}", clean.replace('\n', "  \r\n\r\n")),
+        format!("[{}]", clean.trim().replace('\n', ",").replace(", ", ",\n  ")),
+        clean.replace("instructions", " INSTRUCTIONS ").replace("\"5000000.000000\"", "5e6"),
+        clean.lines().rev().collect(),
+    ] {
+        assert_eq!(gate(variant, 3, 5_000_001, 1.0), expected);
+    }
+}
+
+#[test]
+fn the_gate_fails_on_whatever_it_could_not_compare() {
+    let saved = |count: usize| printed("-j", &events()[..count]);
+    for (saved, events, cause) in [
+        (saved(2), 3, "the baseline does not have it"),
+        (saved(3), 2, "this run does not"),
+        (saved(4), 4, "ran for only 50.00%"),
+        (saved(5), 5, "not counted"),
+        (saved(6), 6, "not supported"),
+        (saved(1).replace("100.00", "99.99"), 1, "the baseline had to scale it"),
+        (saved(1).replace("4.000000", "<not counted>"), 1, "the baseline did not count it"),
+        (saved(1).replace("4.000000", "4,000"), 1, "`4,000`, which is not a plain number"),
+        (saved(1).replace("4.000000", "NaN"), 1, "not a plain number"),
+        (saved(1).replace("icelake", "skylake"), 1, "counted on the PMU skylake (virtual)"),
+        (saved(1).replace("\"pmu\"", "\"x\""), 1, "entry 1 has no \"pmu\""),
+        (saved(1) + "{\"event\"", 1, "line 2"),
+        ("# nothing\n".into(), 1, "no counts"),
+    ] {
+        let (text, passed) = gate(saved, events, 5_000_000, 50.0);
+        assert!(!passed && text.contains(cause), "{cause}: {text}");
+    }
+}
