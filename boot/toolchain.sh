@@ -40,7 +40,7 @@ get_sources() {
         # It writes to the home folder, so it gets one of its own, with the user's settings.
         mkdir "$1.conda"
         cp ~/.condarc ~/.mambarc "$1.conda" 2>/dev/null || true
-        HOME=$1.conda XDG_CACHE_HOME=$1.conda MAMBA_ROOT_PREFIX=$1.conda CONDA_PKGS_DIRS=$1.conda/pkgs \
+        HOME=$1.conda XDG_CACHE_HOME=$1.conda MAMBA_ROOT_PREFIX=$1.conda \
             micromamba create -y -q -p "$1.conda/env" --no-deps -c conda-forge "rust-src=$release" >&2 &&
             mv "$1.conda/env/lib/rustlib/src" "$1"
         rm -rf "$1.conda"
