@@ -181,7 +181,7 @@ impl<P: Platform> Service for Perf<P> {
                 "a task or CPU can have 8192 events at most",
             )?;
             hold.add(on, event.clone(), leader);
-            if event.is(State::On) {
+            if event.is(State::On) && event.leader(on).is(State::On) {
                 visit.reschedule();
             }
             Ok::<_, Error>(())

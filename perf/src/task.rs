@@ -151,6 +151,8 @@ impl<P: Platform> Perf<P> {
                 }
             }
             let removed = visit.remove(|event| event.attr.has(F::REMOVE_ON_EXEC));
+            visit.reschedule();
+            visit.now = P::now();
             visit.set_name(name, misc::COMM_EXEC);
             removed
         });

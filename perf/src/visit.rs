@@ -113,16 +113,20 @@ impl<P: Platform> Visit<'_, '_, P> {
 
     /// Takes the events that `chosen` picks out of the context, and returns them with their final counts.
     pub fn remove(&mut self, chosen: impl Fn(&Event<P::Pmu>) -> bool) -> Vec<Arc<Event<P::Pmu>>> {
-        self.hold()
-            .events
-            .iter()
-            .filter(|event| chosen(event))
-            .for_each(|event| event.set_state(State::Removed));
-        self.reschedule();
         let (irqs, now) = (self.irqs, self.now);
+        let (mut was_enabled, mut leaves_orphans) = (false, false);
+        for event in self.hold().events.iter().filter(|event| chosen(event)) {
+            event.set_state(State::Removed);
+            was_enabled |= event.enabled.is_going();
+            leaves_orphans |= event.leader.get(irqs).is_none() && event.next_member.get(irqs).is_some();
+        }
+        if was_enabled {
+            self.reschedule();
+        }
         let removed = self.hold().remove(irqs, now);
-        // Members that have lost their leader can now run alone.
-        self.reschedule();
+        if leaves_orphans {
+            self.reschedule();
+        }
         removed.iter().for_each(|event| self.refresh_page(event));
         removed
     }
