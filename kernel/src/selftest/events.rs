@@ -1,0 +1,173 @@
+//! The two founding failures that belong to the perf core: a waiting event's stale time, and a trace
+//! record committed on another CPU than it was reserved on.
+
+use super::{Context, Recorder, Stop, Test, require};
+use crate::pmu::{Kernel, PERF};
+use crate::sched::{self, Running};
+use crate::{cpu, time};
+use alloc::format;
+use alloc::string::{String, ToString};
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use perf::abi::{Attr, AttrFlags, SampleType, event_type, hardware};
+use perf::trace::Trace;
+use perf::{Event, Mapping, Service, Target, hooks, trace, tracepoint};
+
+pub const TESTS: &[Test] = &[
+    Test { name: "inactive-time", by_default: true, run: inactive_time },
+    Test { name: "commit-migration", by_default: true, run: commit_migration },
+    Test { name: "sleep-in-tracepoint", by_default: false, run: sleep_in_tracepoint },
+];
+
+const MS: u64 = time::SECOND / 1000;
+
+/// Compares every page with `read`, for `nanoseconds`. Returns how often the event had no counter.
+fn compare_times(events: &[(Arc<dyn Event>, Mapping)], nanoseconds: u64) -> Result<usize, Stop> {
+    let (end, mut waiting) = (time::now() + nanoseconds, 0);
+    loop {
+        for (number, (event, mapping)) in events.iter().enumerate() {
+            let before = event.reading().enabled;
+            let page = mapping.user_page();
+            let (from_page, _) = page.times_at(time::tsc());
+            let after = event.reading().enabled;
+            // A page that was rewritten meanwhile may have been so because the thread left the CPU.
+            let unchanged = page.lock == mapping.user_page().lock;
+            require!(
+                !unchanged || (before..=after).contains(&from_page),
+                "event {number}'s page gave {from_page} ns, between reads of {before} and {after}"
+            );
+            waiting += usize::from(unchanged && page.index == 0);
+        }
+        if time::now() >= end {
+            return Ok(waiting);
+        }
+    }
+}
+
+fn inactive_time(context: &mut Context) -> Result<String, Stop> {
+    let thread = context.running.thread().clone();
+    let Some(task) = thread.task.as_ref() else { return Err(Stop::Failed("the thread has no task".into())) };
+    let attr = Attr::new(event_type::HARDWARE, hardware::BRANCH_INSTRUCTIONS);
+    let (start, mut events) = (time::now(), Vec::new());
+    for _ in 0..20 {
+        let event = PERF.open(&attr, Target::Task(task), None)?;
+        events.push((event.clone(), event.map(0, false)?));
+    }
+    let waiting = events.iter().filter(|(_, mapping)| mapping.user_page().index == 0).count();
+    context.step(format_args!("opened and mapped 20 events; {waiting} are waiting for a counter"));
+
+    let before = compare_times(&events, 10 * MS)?;
+    context.step(format_args!("ran 10 ms: page and read agreed, {before} times for a waiting event"));
+    let (wall, busy) = (time::now(), thread.cpu_time());
+    context.running.sleep(50 * MS);
+    let slept = (time::now() - wall).saturating_sub(thread.cpu_time() - busy);
+    context.step(format_args!("slept 50 ms, which is where Linux's waiting pages went stale"));
+    let after = compare_times(&events, 10 * MS)?;
+    context.step(format_args!("ran 10 ms: page and read agreed, {after} times for a waiting event"));
+    require!(after > 0, "no event was seen waiting after the sleep");
+
+    let (enabled, wall) = (events[0].0.reading().enabled, time::now() - start);
+    context.step(format_args!("the first event was enabled for {} of {} ms", enabled / MS, wall / MS));
+    require!(enabled + slept / 2 < wall, "{enabled} ns enabled out of {wall} includes the sleep");
+    Ok(format!("{} pages of waiting events agreed with read", before + after))
+}
+
+tracepoint! {
+    /// Stands for a tracepoint whose field calls into a driver that can sleep.
+    struct Sleepy("selftest", "sleepy") { value: u32 }
+}
+
+fn watch_sleepy(cpu: usize) -> Result<Recorder, Stop> {
+    PERF.register(&[Sleepy::TRACEPOINT]);
+    let attr = Attr::new(event_type::TRACEPOINT, Sleepy::TRACEPOINT.id());
+    Recorder::open(&attr.sampling(1, SampleType::RAW).with(AttrFlags::PINNED), Target::Cpu(cpu as u32))
+}
+
+/// Holds a reservation open, with interrupts on, until a timer wakes a thread that wants this CPU.
+fn resist_preemption(running: &mut Running, ring: &Mapping) -> Result<(), Stop> {
+    let rival = Arc::new((AtomicU64::new(0), AtomicBool::new(false)));
+    let (shared, here) = (rival.clone(), cpu::this().index);
+    let spawned = sched::spawn(move |running| {
+        running.move_to(here);
+        while !shared.1.load(Relaxed) {
+            shared.0.fetch_add(1, Relaxed);
+            running.sleep(MS);
+        }
+    });
+    require!(spawned.is_ok(), "there is no memory for a second thread");
+    while rival.0.load(Relaxed) == 0 {
+        running.sleep(MS);
+    }
+    running.yield_now();
+    let (turns, deadline) = (rival.0.load(Relaxed), time::now() + 10 * time::SECOND);
+    // A record type of the tools' own range, with nothing in it.
+    let record = ring.reserve(running.on_cpu(), 1000, 0, 0);
+    while !cpu::this().queue.must_yield.load(Relaxed) && time::now() < deadline {
+        core::hint::spin_loop();
+    }
+    let (asked, waited) = (time::now() < deadline, rival.0.load(Relaxed) == turns);
+    let committed = record.map(|record| record.commit()).is_some();
+    running.yield_now();
+    rival.1.store(true, Relaxed);
+    require!(committed && asked, "the timer never asked for preemption during a reservation");
+    require!(waited, "another thread ran between reserve and commit");
+    require!(rival.0.load(Relaxed) > turns, "the other thread did not run after the commit");
+    Ok(())
+}
+
+fn commit_migration(context: &mut Context) -> Result<String, Stop> {
+    let cpus = cpu::count().min(2);
+    let mut recorders = (0..cpus).map(watch_sleepy).collect::<Result<Vec<_>, _>>()?;
+    let far = cpus - 1;
+    context.running.move_to(far);
+    context.step(format_args!(
+        "a field that sleeps, yields or migrates does not compile: it cannot borrow the token"
+    ));
+
+    // The scheduler makes this same call before every switch, and stops the kernel on a refusal.
+    let refusal = Cell::new(None);
+    trace!(Sleepy { value: refusal.replace(hooks::may_sleep::<Kernel>().err()).map_or(0, |_| 1) });
+    let refusal = refusal.get().map(|refusal| refusal.to_string()).unwrap_or_default();
+    require!(
+        refusal.contains("selftest:sleepy"),
+        "leaving CPU {far} inside the tracepoint was not refused by name"
+    );
+    context.step(format_args!("on CPU {far}, a field asked the scheduler's own check: \"{refusal}\""));
+
+    resist_preemption(context.running, &recorders[far].ring)?;
+    context.step(format_args!("the timer asked for preemption between reserve and commit, and that waited"));
+    require!(recorders[far].drain()?.len() == 2, "CPU {far}'s ring does not hold both records");
+
+    for (cpu, recorder) in recorders.iter_mut().enumerate() {
+        context.running.move_to(cpu);
+        (0..10).for_each(|value| trace!(Sleepy { value }));
+        let found: Vec<_> =
+            recorder.samples()?.iter().filter_map(|sample| Sleepy::TRACEPOINT.render(sample.raw)).collect();
+        require!(
+            found.iter().cloned().eq((0..10).map(|value| format!("value={value}"))),
+            "CPU {cpu} recorded {found:?}"
+        );
+        let depth = recorder.ring.depth();
+        context.step(format_args!("CPU {cpu}'s ring then took 10 whole records, and its depth is {depth}"));
+        require!(depth == 0, "CPU {cpu}'s ring has {depth} open reservations");
+    }
+    Ok(format!(
+        "refused by name; {} whole afterwards",
+        if cpus == 1 { "the one CPU's ring is" } else { "both rings are" }
+    ))
+}
+
+/// Gets round the types with a `RefCell`, so that the scheduler's check stops the kernel.
+fn sleep_in_tracepoint(context: &mut Context) -> Result<String, Stop> {
+    let _recorder = watch_sleepy(cpu::this().index)?;
+    let running = RefCell::new(&mut *context.running);
+    trace!(Sleepy {
+        value: {
+            running.borrow_mut().sleep(time::SECOND);
+            0
+        }
+    });
+    Err(Stop::Failed("the thread slept inside a tracepoint".into()))
+}
