@@ -29,6 +29,8 @@ mod regs;
 mod signal;
 mod stream;
 mod sys;
+#[cfg(test)]
+mod tests;
 mod thread;
 mod wait;
 
