@@ -1,6 +1,6 @@
-//! `perf_event_open` and its descriptor, over the perf core, and what the core is told of mappings.
+//! `perf_event_open` and its descriptor, over the perf core.
 
-use alloc::{boxed::Box, sync::Arc, vec, vec::Vec};
+use alloc::{boxed::Box, sync::Arc, vec};
 use core::{
     ptr::NonNull,
     sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
@@ -9,7 +9,7 @@ use core::{
 
 use linux_raw_sys::general::*;
 use perf::{
-    MappedFile, Mapping, Overflowed, Scope, Settings, Target,
+    Mapping, Overflowed, Scope, Settings, Target,
     abi::{Attr, AttrFlags, ioctl},
 };
 use spin::Mutex;
@@ -18,10 +18,9 @@ use zerocopy::IntoBytes;
 use crate::{
     Regs,
     errno::*,
-    exec::elf,
     fs::{Kind, Readiness, when},
     kernel::{Current, USER_END},
-    memory::{Area, Backing, Foreign, PAGE},
+    memory::{Backing, Foreign, PAGE},
     process::Process,
     signal::{self, Info},
     thread::Call,
@@ -228,38 +227,6 @@ impl Call<'_> {
         for event in self.own.opened.iter().filter_map(|event| event.upgrade()) {
             if on { event.enable(Scope::Event) } else { event.disable(Scope::Event) }
         }
-    }
-
-    /// Reports every mapping of a new program. Code comes first: perf names a process after its first map.
-    pub fn announce_areas(&self) {
-        let mut areas: Vec<Area> = self.own.space.areas(|areas| areas.iter().cloned().collect());
-        areas.sort_by_key(|area| !area.is_executable());
-        areas.iter().for_each(|area| self.announce_area(area));
-    }
-
-    pub fn announce_area(&self, area: &Area) {
-        let (path, inode, pgoff, build_id) = match &area.backing {
-            Backing::File(node) => {
-                let build_id =
-                    node.data().ok().filter(|_| area.is_executable()).and_then(|data| elf::build_id(&data));
-                (node.profile_path(), node.number, area.offset, build_id.filter(|id| id.len() <= 20))
-            }
-            Backing::Zero("") => ("//anon".into(), 0, area.start, None),
-            Backing::Zero(label) => ((*label).into(), 0, area.start, None),
-            Backing::Foreign(_) => (LABEL.into(), 0, area.offset, None),
-        };
-        let huge = when(area.page.bytes() > PAGE, MAP_HUGETLB);
-        let map = MappedFile {
-            addr: area.start,
-            len: area.end - area.start,
-            pgoff,
-            prot: area.protection,
-            flags: if area.shared { MAP_SHARED } else { MAP_PRIVATE } | huge,
-            inode,
-            build_id: build_id.as_deref().unwrap_or_default(),
-            path: &path,
-        };
-        self.run().linux.perf.mmap(&self.own.task, &map);
     }
 
     fn read_attr(&self, address: u64) -> Result<Attr> {

@@ -24,6 +24,7 @@ pub mod kernel;
 mod limits;
 mod memory;
 mod process;
+mod profile;
 mod program;
 mod regs;
 mod signal;
@@ -34,7 +35,12 @@ mod tests;
 mod thread;
 mod wait;
 
-use alloc::{borrow::Cow, collections::BTreeMap, sync::Arc, vec::Vec};
+use alloc::{
+    borrow::Cow,
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+    vec::Vec,
+};
 
 pub use errno::Errno;
 use errno::{ENOENT, ENOMEM, ENOSPC, Result, require};
@@ -53,8 +59,8 @@ pub struct Linux {
     tree: Tree,
     /// The path of each added file, by its path on the host.
     from_host: Mutex<BTreeMap<Vec<u8>, Vec<u8>>>,
-    /// Which blocks of process ids belong to a run.
-    blocks: Mutex<u64>,
+    /// The runs that have threads, by the id of their first process.
+    runs: Mutex<BTreeMap<u32, Weak<process::Run>>>,
 }
 
 /// A file for [`Linux::add_file`].
@@ -98,7 +104,7 @@ impl Linux {
     pub fn new(kernel: &'static dyn Kernel, perf: &'static dyn perf::Service) -> Arc<Linux> {
         let tree = Tree::new(kernel);
         fs::special::populate(&tree, kernel, perf).expect("an empty tree has room for the special files");
-        Arc::new(Linux { kernel, perf, tree, from_host: Mutex::default(), blocks: Mutex::new(0) })
+        Arc::new(Linux { kernel, perf, tree, from_host: Mutex::default(), runs: Mutex::default() })
     }
 
     /// Adds or replaces a file, making its directories.

@@ -102,13 +102,9 @@ pub struct Seat {
 impl Run {
     /// A new run and the seat of its first thread, unless there are too many runs.
     pub fn new(linux: &Arc<Linux>) -> Option<(Arc<Run>, Seat)> {
-        let mut blocks = linux.blocks.lock();
-        let block = blocks.trailing_ones();
-        if block >= limits::RUNS {
-            return None;
-        }
-        *blocks |= 1 << block;
-        let (kernel, first) = (linux.kernel, FIRST_ID + block * IDS);
+        let (kernel, mut runs) = (linux.kernel, linux.runs.lock());
+        let first =
+            (0..limits::RUNS).map(|block| FIRST_ID + block * IDS).find(|id| !runs.contains_key(id))?;
         let run = Arc::new(Run {
             linux: linux.clone(),
             kernel,
@@ -121,6 +117,7 @@ impl Run {
             random: Mutex::new(0),
             log: Mutex::default(),
         });
+        runs.insert(first, Arc::downgrade(&run));
         Some((run.clone(), Seat { run, id: first }))
     }
 
@@ -302,7 +299,7 @@ impl Drop for Seat {
             // Processes point back at the run, and waiters at their threads.
             table.processes.clear();
             table.waiters.wake();
-            *self.run.linux.blocks.lock() &= !(1 << ((self.run.first - FIRST_ID) / IDS));
+            self.run.linux.runs.lock().remove(&self.run.first);
             table.watchers.wake();
         }
     }

@@ -1,0 +1,92 @@
+//! Threads and mappings in the terms of a profile.
+
+use alloc::{sync::Weak, vec::Vec};
+
+use linux_raw_sys::general::{MAP_HUGETLB, MAP_PRIVATE, MAP_SHARED};
+use perf::MappedFile;
+
+use crate::{
+    Linux,
+    events::LABEL,
+    exec::elf,
+    fs::when,
+    memory::{Area, Backing, PAGE, Space},
+    thread::Call,
+};
+
+/// What a [`MappedFile`] borrows.
+struct Described<'a> {
+    area: &'a Area,
+    path: Vec<u8>,
+    build_id: Vec<u8>,
+}
+
+impl Described<'_> {
+    fn new(area: &Area) -> Described<'_> {
+        let (path, build_id) = match &area.backing {
+            Backing::File(node) => {
+                let code = node.data().ok().filter(|_| area.is_executable());
+                let build_id = code.and_then(|data| elf::build_id(&data)).filter(|id| id.len() <= 20);
+                (node.profile_path(), build_id)
+            }
+            Backing::Zero("") => ("//anon".into(), None),
+            Backing::Zero(label) => ((*label).into(), None),
+            Backing::Foreign(_) => (LABEL.into(), None),
+        };
+        Described { area, path, build_id: build_id.unwrap_or_default() }
+    }
+
+    fn record(&self) -> MappedFile<'_> {
+        let Described { area, path, build_id } = self;
+        let (inode, pgoff) = match &area.backing {
+            Backing::File(node) => (node.number, area.offset),
+            Backing::Zero(_) => (0, area.start),
+            Backing::Foreign(_) => (0, area.offset),
+        };
+        let flags =
+            if area.shared { MAP_SHARED } else { MAP_PRIVATE } | when(area.page.bytes() > PAGE, MAP_HUGETLB);
+        let (addr, len, prot) = (area.start, area.end - area.start, area.protection);
+        MappedFile { addr, len, pgoff, prot, flags, inode, build_id, path }
+    }
+}
+
+/// Linux's perf expects a process's first mapping to be its code.
+fn code_first(space: &Space) -> Vec<Area> {
+    let mut areas: Vec<Area> = space.areas(|areas| areas.iter().cloned().collect());
+    areas.sort_by_key(|area| !area.is_executable());
+    areas
+}
+
+impl Call<'_> {
+    /// Reports every mapping of a new program.
+    pub fn announce_areas(&self) {
+        code_first(&self.own.space).iter().for_each(|area| self.announce_area(area));
+    }
+
+    pub fn announce_area(&self, area: &Area) {
+        self.run().linux.perf.mmap(&self.own.task, &Described::new(area).record());
+    }
+}
+
+impl Linux {
+    /// Shows `each` the process id, thread id and name of every thread, and with the first thread of a
+    /// process its mappings. A profile of the whole machine starts with these.
+    pub fn describe_tasks(&self, mut each: impl FnMut(u32, u32, &[u8], &[MappedFile<'_>])) {
+        let runs: Vec<_> = self.runs.lock().values().filter_map(Weak::upgrade).collect();
+        for run in runs {
+            let processes: Vec<_> =
+                run.table.lock().processes.values().map(|known| known.process.clone()).collect();
+            for process in processes {
+                let space = process.setting.lock().space.upgrade();
+                let areas = space.as_deref().map(code_first).unwrap_or_default();
+                let described: Vec<_> = areas.iter().map(Described::new).collect();
+                let mut maps: Vec<_> = described.iter().map(Described::record).collect();
+                let names: Vec<_> =
+                    process.state.lock().members.iter().map(|(&tid, one)| (tid, one.name.clone())).collect();
+                for (tid, name) in names {
+                    each(process.pid, tid, &name, &core::mem::take(&mut maps));
+                }
+            }
+        }
+    }
+}
