@@ -14,9 +14,11 @@ use vpmu::{Options, Profile};
 use crate::{Output, Run, busybox, debian, linux_kernel, perf_root, plugin, qemu, scratch, target_dir};
 
 /// Linux's best case: no mitigations or hardening, no watchdog, the TSC as its clock, and a short boot.
+/// In x2APIC mode it would read the timer's count with `rdmsr`, which ends QEMU under `-icount`.
 const KERNEL_ARGUMENTS: &str = "console=ttyS1 quiet panic=-1 nmi_watchdog=0 nosoftlockup mitigations=off \
     tsc=reliable cryptomgr.notests nokaslr norandmaps init_on_alloc=0 randomize_kstack_offset=off \
-    hardened_usercopy=off audit=0 no_timer_check rodata=off initcall_blacklist=load_system_certificate_list";
+    hardened_usercopy=off audit=0 no_timer_check nox2apic rodata=off \
+    initcall_blacklist=load_system_certificate_list";
 
 const INIT: &str = r#"#!/bin/busybox sh
 /bin/busybox --install -s /bin
