@@ -179,7 +179,11 @@ static struct cost context_switch(long n) {
     struct cost base = round_trips(&partner, ROUNDS);
     int fds[] = {open_on(0, counting(INSTRUCTIONS)), open_on(0, counting(BRANCHES)), open_on(0, counting(LOADS)), open_on(0, counting(STORES))};
     struct cost cost = round_trips(&partner, ROUNDS);
-    close_all(fds, 4), close_all(others, n);
+    close_all(fds, 4);
+    /* Opening events may change what the rest costs, so the cheaper base counts. */
+    struct cost again = round_trips(&partner, ROUNDS);
+    if (again.ticks < base.ticks) base = again;
+    close_all(others, n);
     stop_echo(&partner), stop_echo(&sleeper);
     return n ? cost : minus(cost, base);
 }

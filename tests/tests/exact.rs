@@ -68,7 +68,7 @@ fn samples_are_the_count_divided_by_the_period() {
         bareperf(&format!("--cpu icelake record -e {event}{precision} -c {period} -- loop 3000000"))
             .dir(&folder)
             .ok();
-        let samples = perf("script -F ip").dir(&folder).ok().text().lines().count() as u64;
+        let samples = perf("script -i perf.data -F ip").dir(&folder).ok().text().lines().count() as u64;
         assert!(
             samples.abs_diff(total.count(event) / period) <= 1,
             "{samples} samples of {event} at {period}"
