@@ -117,7 +117,7 @@ fn pmus() -> Vec<Row> {
             pmu.name,
             format!("{}, {counters}, on {} of {} CPUs", pmu.model, pmu.cpus.len(), facts.cpus),
         ));
-        rows.extend(pmu.notes.into_iter().map(|note| row("", note)));
+        rows.extend(pmu.notes.into_iter().map(|note| row("note", note)));
     }
     rows
 }

@@ -5,7 +5,7 @@ mod process;
 
 use crate::cpu::{self, call, recover};
 use crate::pmu::PERF;
-use crate::sched::Running;
+use crate::sched::{self, Running};
 use crate::{selftest, symbols, time};
 use alloc::borrow::Cow;
 use alloc::boxed::Box;
@@ -86,6 +86,11 @@ impl console::Machine for Machine<'_> {
             size: (!is_directory(entry)).then_some(entry.size),
         };
         Ok(entries.iter().map(convert).collect())
+    }
+
+    fn describe_tasks(&self, each: &mut console::EachTask) {
+        sched::kernel_thread_ids().into_iter().for_each(|id| each(id, id, sched::KERNEL_THREAD_NAME, &[]));
+        self.linux.describe_tasks(each);
     }
 
     fn facts(&self) -> Facts {

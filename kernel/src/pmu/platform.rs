@@ -3,6 +3,7 @@
 
 use super::{Processor, labels};
 use crate::cpu::{self, apic, call, recover};
+use crate::mem::PAGE;
 use crate::mem::paging::Root;
 use crate::mem::stack::{self, Kind};
 use crate::time::{self, Purpose};
@@ -14,6 +15,8 @@ use linux::kernel::USER_END;
 use perf::abi::reg;
 use perf::{ClockScale, Fidelity, IrqsOff, Level, Platform};
 use x86_64::instructions::interrupts;
+
+const SMALLEST_STACK: u64 = 2 * PAGE;
 
 pub enum Kernel {}
 
@@ -137,14 +140,14 @@ unsafe impl Platform for Kernel {
             trap::return_addresses(regs.rbp, recover::read_word).all(push);
             return;
         }
-        // A link must lead up the stack, so a loop ends the chain.
-        let (mut rbp, mut floor) = (regs.rbp, 0);
-        while floor < rbp
-            && rbp < USER_END
+        let mut rbp = regs.rbp;
+        while (PAGE..USER_END).contains(&rbp)
             && let Some(link) = recover::read_word(rbp)
             && recover::read_word(rbp + 8).is_some_and(&mut push)
         {
-            (rbp, floor) = (link, rbp);
+            // A link a little way down the stack is a loop. One far down leads to another stack, as
+            // from a signal handler's or a coroutine's.
+            rbp = if rbp.wrapping_sub(link) < SMALLEST_STACK { 0 } else { link };
         }
     }
 

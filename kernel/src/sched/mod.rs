@@ -4,12 +4,14 @@
 //! which it does when it waits, yields, or is about to return to ring 3 with its slice used up.
 //! Each CPU has a plain queue. A CPU with one thread has no slice, and so takes no interrupt.
 
+mod console;
 mod queue;
 mod running;
 mod switch;
 mod thread;
 
+pub use console::{KERNEL_THREAD_NAME, kernel_thread_ids, spawn};
 pub use queue::{Queue, preferred_cpu, rank_cpus};
 pub use running::Running;
 pub use switch::become_idle;
-pub use thread::{Thread, spawn};
+pub use thread::Thread;

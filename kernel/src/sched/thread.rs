@@ -2,20 +2,18 @@
 #![allow(unsafe_code)]
 
 use super::queue;
-use super::{Running, switch};
+use super::switch;
 use crate::mem::paging::{OutOfMemory, Root};
 use crate::mem::stack::{Kind, Stack};
-use crate::pmu::PERF;
 use crate::sync::IrqLock;
 use crate::time;
-use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::task::Wake;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 use linux::kernel::CpuSet;
 use perf::trace::Text;
-use perf::{Service, Task};
+use perf::Task;
 
 /// On a CPU or in a queue, and not woken since it last parked.
 pub(super) const AWAKE: u8 = 0;
@@ -27,7 +25,7 @@ pub(super) const PARKED: u8 = 2;
 /// The CPU of a thread that has not run yet.
 pub(super) const NOWHERE: usize = usize::MAX;
 /// Programs' ids start here.
-const FIRST_PROGRAM_ID: u32 = 1000;
+pub(super) const FIRST_PROGRAM_ID: u32 = 1000;
 
 pub struct Thread {
     /// The thread as the perf core knows it. An idle thread has none.
@@ -140,22 +138,4 @@ impl Wake for Thread {
             queue::place(self.clone(), queue::Reason::Woken);
         }
     }
-}
-
-type Work = Box<dyn FnOnce(&mut Running) + Send>;
-
-/// Starts a kernel thread on the console's CPU. It ends when `work` returns.
-pub fn spawn(work: impl FnOnce(&mut Running) + Send + 'static) -> Result<(), OutOfMemory> {
-    extern "C" fn main(work: *mut Work) -> ! {
-        // SAFETY: the thread has just begun, and `Thread::new` put the closure there for it alone.
-        let (mut running, work) = unsafe { (Running::begin(), work.read()) };
-        work(&mut running);
-        running.thread().task.iter().for_each(|task| PERF.exit(task));
-        running.exit()
-    }
-    static SERIAL: AtomicU32 = AtomicU32::new(0);
-    let id = 1 + SERIAL.fetch_add(1, Relaxed) % (FIRST_PROGRAM_ID - 1);
-    let (task, first_cpu) = (Some(PERF.new_task(id, id, b"console")), CpuSet::from_iter([0]));
-    Thread::new::<Work>(task, Kind::Console, first_cpu, Root::kernel(), Box::new(work), main)?.start();
-    Ok(())
 }

@@ -2,6 +2,7 @@
 //!
 //! A test returns a few words on what it saw, or why it stopped. What the machine lacks is a skip.
 
+mod events;
 mod puppet;
 mod stacks;
 mod sweep;
@@ -102,7 +103,7 @@ impl Recorder {
 }
 
 pub fn all() -> impl Iterator<Item = &'static Test> {
-    [traps::TESTS, sweep::TESTS, stacks::TESTS].into_iter().flatten()
+    [events::TESTS, traps::TESTS, sweep::TESTS, stacks::TESTS].into_iter().flatten()
 }
 
 pub fn run(name: &str, context: &mut Context) -> Verdict {

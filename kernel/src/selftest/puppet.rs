@@ -83,8 +83,8 @@ pub struct Puppet {
 }
 
 impl Puppet {
-    /// Where the outermost frame links to: above the stack, and unmapped.
-    pub const BAD_LINK: u64 = linux::kernel::USER_END - 8;
+    /// Where the outermost frame links to. Nothing is mapped there.
+    pub const BAD_LINK: u64 = 0x2000_0000;
     pub const SPIN_INSTRUCTIONS: u64 = 3000;
 
     /// The return addresses on its stack, innermost first.

@@ -258,7 +258,7 @@ fn sweep_all(context: &mut Context) -> Result<String, Stop> {
         return Err(Stop::Skipped("only the virtual PMU can place an NMI".into()));
     }
     let mut settings = PERF.settings();
-    settings.max_sample_rate = u32::MAX;
+    settings.max_sample_rate = 1_000_000_000;
     PERF.configure(settings)?;
     let positions = PATHS.iter().map(|path| sweep(context, path)).sum::<Result<u64, Stop>>()?;
     Ok(format!("{positions} positions kept the invariants"))
