@@ -29,8 +29,8 @@ fn script(text: &str) -> Output {
 #[track_caller]
 fn enter(session: &mut Session, keys: &str) -> String {
     session.send(keys);
-    session.expect("\n");
-    session.expect(PROMPT).trim_end_matches(PROMPT).into()
+    let shown = session.expect(&format!("\n{PROMPT}"));
+    shown.split_once('\n').unwrap().1.trim_end_matches(PROMPT).into()
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn the_console_survives_bad_input_and_bad_programs() {
     ] {
         session.expect(PROMPT);
         session.send(format!("{line}\r"));
-        session.expect("\n");
+        session.expect(&format!("{line:.4096}\n"));
         session.expect(answer);
     }
     let mut noise = fastrand::Rng::with_seed(1);
@@ -97,7 +97,7 @@ fn ctrl_c_at_the_prompt_ends_a_program_and_keeps_its_results() {
     session.expect("Symbol");
     let output = session.finish();
     assert!(output.count("instructions:u") > 0, "{output}");
-    assert!(!perf("script -F ip").dir(&folder).ok().stdout.is_empty());
+    assert!(!perf("script -F ip -i perf.data").dir(&folder).ok().stdout.is_empty());
 }
 
 #[test]
@@ -180,9 +180,9 @@ fn poweroff_waits_for_a_background_profile() {
     let folder = scratch();
     fs::write(
         folder.path().join("script"),
-        "record -e instructions:u -c 100003 -o late -- loop 1000000 &\npoweroff",
+        "record -e instructions:u -c 100003 -o late -- loop 1010000 &\npoweroff",
     )
     .unwrap();
     bareperf("--script script").dir(&folder).ok();
-    assert_eq!(perf("script -F ip -i late").dir(&folder).ok().text().lines().count(), 3_000_000 / 100_003);
+    assert_eq!(perf("script -F ip -i late").dir(&folder).ok().text().lines().count(), 3_030_000 / 100_003);
 }

@@ -3,7 +3,7 @@
 use crate::Error;
 use crate::connection::{Connection, Event};
 use link::line::Line;
-use link::message::{self, Decoder, ToMachine};
+use link::message::{self, Decoder, GREETING, ToMachine};
 use link::packet::{Kind, Scanned, Scanner};
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
@@ -20,6 +20,8 @@ pub(crate) struct Transport<'a> {
     connection: &'a Connection,
     line: Option<Line>,
     scanner: Scanner,
+    /// How much of the greeting has come, on a bulk stream.
+    greeted: usize,
     /// What the machine has printed since its last packet.
     text: VecDeque<u8>,
     /// When the machine was last heard, if it has been.
@@ -32,7 +34,16 @@ impl<'a> Transport<'a> {
     pub fn new(connection: &'a Connection) -> Self {
         let line = connection.is_line.then(|| Line::open(RandomState::new().hash_one(0) as u32));
         let (scanner, text) = Default::default();
-        Self { connection, line, scanner, text, heard: None, polled: Instant::now(), poll_after: POLL.start }
+        Self {
+            connection,
+            line,
+            scanner,
+            greeted: 0,
+            text,
+            heard: None,
+            polled: Instant::now(),
+            poll_after: POLL.start,
+        }
     }
 
     pub fn send(&mut self, message: ToMachine, data: &[u8]) {
@@ -76,8 +87,17 @@ impl<'a> Transport<'a> {
     /// Takes bytes from the machine. [`read`](Self::read) may then have more for `decoder`.
     pub fn receive(&mut self, bytes: &[u8], decoder: &mut Decoder) -> Result<(), Error> {
         let Some(line) = &mut self.line else {
+            let mut rest = bytes;
+            while self.greeted < GREETING.len() {
+                let Some(&byte) = rest.split_off_first() else { return Ok(()) };
+                self.greeted = if byte == GREETING[self.greeted] {
+                    self.greeted + 1
+                } else {
+                    usize::from(byte == GREETING[0])
+                };
+            }
             self.heard = Some(Instant::now());
-            decoder.feed(bytes);
+            decoder.feed(rest);
             return Ok(());
         };
         for &byte in bytes {

@@ -19,7 +19,7 @@ fn orders(folder: &Path) -> Orders {
 
 /// Runs a machine that says this much and then goes away.
 fn replay(folder: &Path, messages: &[Said]) -> Result<u8, Error> {
-    let mut stream = Vec::new();
+    let mut stream = [b"\x1b[2Jfirmware\0", message::GREETING].concat();
     messages.iter().for_each(|(message, data)| message::encode(message, data, &mut stream));
     Connection::bulk(io::Cursor::new(stream), io::sink()).run(&orders(folder), None)
 }

@@ -14,6 +14,9 @@ pub const CHUNK: usize = 64 << 10;
 /// The longest frame, and so the longest manifest that a running machine takes.
 pub const MAX_FRAME: usize = 16 << 20;
 
+/// What the machine sends first on a bulk device. UEFI firmware prints on that device before it.
+pub const GREETING: &[u8] = b"\0bareperf\0";
+
 const HEADER: usize = 8;
 
 /// A message from the host.

@@ -23,7 +23,7 @@ mod terminal;
 
 pub use board::{Devices, Kernel, Node, Port, Results, Screen, Thread, Work};
 
-use alloc::{sync::Arc, vec};
+use alloc::{sync::Arc, vec, vec::Vec};
 use channel::{Channel, Route};
 use hosted::Hosted;
 use link::bundle::Bundle;
@@ -48,6 +48,9 @@ pub fn run(
     devices: Devices,
     bundle: Bundle<'static>,
 ) -> Power {
+    if let Some(port) = &devices.bulk {
+        port.write(&Vec::from(link::message::GREETING));
+    }
     let results = devices.results.map(|results| Arc::new(spin::Mutex::new(results)));
     let route = devices.bulk.clone().map_or(Route::Terminal(results.clone()), Route::Bulk);
     let channel = Channel::new(kernel.clone(), thread.waker(), route);
