@@ -1,4 +1,22 @@
-//! A driver for Intel's core PMU and PEBS, for kernels that use `bareperf-core`.
+//! A driver for Intel's core PMU and PEBS, for kernels that use [`bareperf-core`](perf). It needs only `core`
+//! and `alloc`, and has no unsafe code.
+//!
+//! It has tables for Skylake to Lion Cove and Gracemont to Skymont, hybrid parts included, and reads PEBS
+//! records of formats 3 to 6. Any other Intel model from Core 2 on gets the architectural events. It follows
+//! Intel's documents and is tested against a model of the PMU: it has never run on silicon.
+//!
+//! # Embedding
+//!
+//! 1. Implement [`Hardware`]: six instructions, one write to the local APIC, and memory for PEBS.
+//! 2. Name `Driver<YourHardware>` as the `Pmu` of your [`perf::Platform`].
+//! 3. On each CPU, call [`Driver::probe`] and give the result to [`perf::Perf::add_cpu`].
+//! 4. Call [`perf::hooks::nmi`] from your NMI handler.
+//!
+//! For programs to read counters with `rdpmc`, also set `CR4.PCE`.
+//!
+//! ```
+#![doc = include_str!("../examples/embed.rs")]
+//! ```
 
 #![no_std]
 #![forbid(unsafe_code)]

@@ -443,6 +443,9 @@ impl Slot {
     ) -> Option<u64> {
         let sign = self.mask / 2 + 1;
         let value = (hardware.rdpmc(self.rdpmc) ^ sign).wrapping_sub(sign) as i64;
+        if value == self.value && periods == 0 {
+            return None;
+        }
         let mut ended = periods.wrapping_mul(self.reload);
         if ended + value < self.value {
             // It was reloaded for a record that could not be read.

@@ -1,0 +1,150 @@
+//! Every counter of every CPU, against a loop whose counts are known.
+//!
+//! The limits allow for silicon: interrupts add to a count, some cores count a few events twice, and an
+//! interrupt lands some way past the event that caused it.
+#![allow(unsafe_code)]
+
+use super::{Context, Recorder, Stop, Test, require};
+use crate::pmu::{self, PERF};
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::ops::Range;
+use perf::abi::{Attr, AttrFlags, SampleType, event_type, hardware};
+use perf::{Scope, Service, Target};
+use x86_pmu::{Capabilities, Counter};
+
+pub const TESTS: &[Test] = &[
+    Test { name: "counters", by_default: true, run: |context| on_each_cpu(context, counters) },
+    Test { name: "pmi", by_default: true, run: |context| on_each_cpu(context, pmi) },
+];
+
+const BRANCHES: u64 = 0x00c4;
+
+/// Loads from `address` `rounds` times, at least once, with `mark` in RAX. A round is three instructions,
+/// and the first is the load.
+///
+/// # Safety
+/// The four bytes at `address` can be read.
+#[unsafe(naked)]
+pub unsafe extern "C" fn known_loop(rounds: u64, address: *const u32, mark: u64) {
+    core::arch::naked_asm!("mov rax, rdx", "2: mov ecx, [rsi]", "dec rdi", "jnz 2b", "ret");
+}
+
+/// The addresses of the loop's three instructions.
+pub fn loop_body() -> Range<u64> {
+    let start = known_loop as *const () as u64;
+    start + 3..start + 10
+}
+
+/// Runs the loop on `word`.
+pub fn spin_on(word: &u32, rounds: u64, mark: u64) {
+    // SAFETY: a reference can be read.
+    unsafe { known_loop(rounds, word, mark) };
+}
+
+/// A raw event of `cpu`'s PMU in ring 0, or the reason why there is no PMU.
+pub fn kernel_event(cpu: u32, config: u64) -> Result<Attr, Stop> {
+    PERF.probe(&Attr::new(event_type::HARDWARE, hardware::INSTRUCTIONS))?;
+    let pmu = PERF.pmus().into_iter().find(|pmu| pmu.cpus.contains(&cpu));
+    let pmu = pmu.ok_or_else(|| Stop::Failed(format!("CPU {cpu} has no PMU, although others have")))?;
+    Ok(Attr::new(pmu.type_, config).with(AttrFlags::EXCLUDE_USER))
+}
+
+/// Lifts the cap on samples until the test ends.
+pub fn lift_cap() -> Result<(), Stop> {
+    let mut settings = PERF.settings();
+    settings.max_sample_rate = 1_000_000_000;
+    Ok(PERF.configure(settings)?)
+}
+
+/// Runs `check`, which returns how many counters it has checked, on each CPU in turn.
+pub fn on_each_cpu(
+    context: &mut Context,
+    check: fn(u32, &Attr, &Capabilities) -> Result<usize, Stop>,
+) -> Result<String, Stop> {
+    lift_cap()?;
+    let (mut checked, mut template) = (0, None::<(&Capabilities, Attr)>);
+    for cpu in 0..PERF.cpus() {
+        context.running.move_to(cpu as usize);
+        let found = pmu::capabilities(cpu);
+        let branches = match template {
+            Some((kind, attr)) if Some(kind) == found => attr,
+            _ => kernel_event(cpu, BRANCHES)?.with(AttrFlags::PINNED),
+        };
+        let found = found.ok_or_else(|| Stop::Failed(format!("CPU {cpu} was not probed")))?;
+        template = Some((found, branches));
+        checked += check(cpu, &branches, found).map_err(|stop| match stop {
+            Stop::Failed(reason) => Stop::Failed(format!("CPU {cpu}: {reason}")),
+            skipped => skipped,
+        })?;
+    }
+    Ok(format!("{checked} counters on {} CPU{}", PERF.cpus(), if PERF.cpus() == 1 { "" } else { "s" }))
+}
+
+/// Puts an event on every counter: branches on the general ones, and its own on each fixed one. A fixed
+/// counter whose event the virtual PMU does not model is left out.
+fn occupy(cpu: u32, branches: &Attr, found: &Capabilities) -> Result<Vec<(Counter, Recorder)>, Stop> {
+    let mut recorders = Vec::new();
+    for counter in found.counters.iter() {
+        let config = if counter.is_fixed() { u64::from(counter.number() + 1) << 8 } else { BRANCHES };
+        match Recorder::open(&Attr { config, ..*branches }, Target::Cpu(cpu)) {
+            Err(Stop::Skipped(_)) if counter.is_fixed() => {}
+            recorder => recorders.push(recorder?),
+        }
+    }
+    let place = |recorder: Recorder| {
+        let index = recorder.ring.user_page().index;
+        let counter = found.counters.iter().find(|counter| counter.rdpmc_index() + 1 == index);
+        Ok((counter.ok_or(Stop::Skipped("pinned events of another job hold counters".into()))?, recorder))
+    };
+    recorders.into_iter().map(place).collect()
+}
+
+fn counters(cpu: u32, branches: &Attr, found: &Capabilities) -> Result<usize, Stop> {
+    const ROUNDS: u64 = 200_000;
+    require!(found.dead.is_empty(), "CPUID lists {}, which do not hold a value", found.dead);
+    let events = occupy(cpu, branches, found)?;
+    let mut least = alloc::vec![u64::MAX; events.len()];
+    // Whatever disturbs a run only adds to it.
+    for _ in 0..3 {
+        events.iter().for_each(|(_, recorder)| recorder.event.reset(Scope::Event));
+        spin_on(&0, ROUNDS, 0);
+        for ((_, recorder), least) in events.iter().zip(&mut least) {
+            *least = recorder.event.reading().count.min(*least);
+        }
+    }
+    for ((counter, _), count) in events.iter().zip(least) {
+        let near = |known: u64| known..=known + known / 20;
+        let (what, expected) = match (counter.is_fixed(), counter.number()) {
+            (false, _) => ("branches", near(ROUNDS)),
+            (true, 0) => ("instructions", near(3 * ROUNDS)),
+            (true, 1 | 2) => ("cycles", ROUNDS / 16..=u64::MAX),
+            (true, _) => ("slots", 1..=u64::MAX),
+        };
+        require!(expected.contains(&count), "{counter} counted {count} {what} in {ROUNDS} rounds of a loop");
+    }
+    Ok(events.len())
+}
+
+fn pmi(cpu: u32, branches: &Attr, found: &Capabilities) -> Result<usize, Stop> {
+    // Long enough to outlast the skid of an interrupt that passes through a hypervisor.
+    const PERIOD: u64 = 100_003;
+    const ROUNDS: u64 = 10 * PERIOD;
+    let mut events = occupy(cpu, &branches.sampling(PERIOD, SampleType::IP), found)?;
+    spin_on(&0, ROUNDS, 0);
+    events.iter().for_each(|(_, recorder)| recorder.event.disable(Scope::Event));
+    for (counter, recorder) in &mut events {
+        let due = recorder.event.reading().count / PERIOD;
+        require!(due >= 10 || counter.is_fixed() && counter.number() > 0, "{counter} does not count");
+        let samples = recorder.samples()?;
+        let (taken, inside) =
+            (samples.len() as u64, samples.iter().filter(|s| loop_body().contains(&s.ip)).count());
+        require!(due < 4 || inside > 0, "no PMI arrived for {due} overflows of {counter}");
+        require!(
+            (due - due / 5..=due).contains(&taken),
+            "{counter} gave {taken} samples for {due} overflows"
+        );
+    }
+    Ok(events.len())
+}

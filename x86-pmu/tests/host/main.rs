@@ -1,0 +1,9 @@
+//! The core and the driver together, against the model of the PMU. A violation fails any test.
+
+mod assignment;
+mod counters;
+mod events;
+mod pebs;
+mod probing;
+mod rig;
+mod stale_pebs;
