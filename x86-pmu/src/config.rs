@@ -23,7 +23,7 @@ const EVERY_CYCLE: u64 = select::INVERT | 16 << 24;
 /// A validated event.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
-    /// What the user asked to count, as a general-purpose counter would be told.
+    /// What the user asked to count, as a general-purpose counter would be told if one can count it.
     pub(crate) code: u64,
     pub(crate) allowed: Counters,
     /// The event select for a general-purpose counter, then the control bits for a fixed one.
@@ -122,8 +122,7 @@ fn resolve(found: &Capabilities, asked: u64) -> Result<(u64, Counters)> {
                 Err(ErrorKind::NoSuchEvent
                     .because(format!("the event needs fixed counter {j}, which {problem}")))
             } else {
-                // Before Golden Cove, event 0x013C counts a slower clock than fixed counter 2.
-                Ok((if j == 2 { 0x013C | modifiers } else { asked }, fixed(j)))
+                Ok((asked, fixed(j)))
             }
         }
         [0, 0x80..=0x87] => Err(ErrorKind::NotSupported.because(

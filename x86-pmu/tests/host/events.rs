@@ -138,3 +138,14 @@ fn no_attribute_upsets_the_hardware() {
         assert!(accepted > 100, "{profile} CPU {cpu}: {accepted}");
     }
 }
+
+/// Before Golden Cove, event 0x013C counts a slower clock, so it must not stand for fixed counter 2.
+#[test]
+fn reference_cycles_are_named_by_a_code_that_counts_them() {
+    for (profile, code) in [(Profile::Icelake, 0x0300), (Profile::SapphireRapids, 0x013C)] {
+        let (driver, _) = Wires::new(profile, 0, &[]).probe();
+        let event = driver.validate(&Attr::new(event_type::HARDWARE, hardware::REF_CPU_CYCLES)).unwrap();
+        assert_eq!(driver.code(&event), code);
+        assert_ne!(chip(|chip| chip.pmu.fidelity(code)), vpmu::Fidelity::NotModelled);
+    }
+}
