@@ -15,7 +15,7 @@ use crate::{
     overflow::{SECOND_NS, switch_off_spent},
     pmu::Pmu,
     service,
-    visit::{Visit, visit},
+    visit::{Visit, visit, visit_often},
 };
 
 type Work<'a, P> = dyn FnMut(&mut Visit<'_, '_, P>, &Event<<P as Platform>::Pmu>) + Send + 'a;
@@ -33,7 +33,7 @@ impl<P: Platform> Handle<P> {
     }
 
     /// Visits the event, then each of its copies.
-    #[inline(always)]
+    #[inline(never)]
     fn for_copies(&self, mut work: impl FnMut(&mut Visit<'_, '_, P>, &Event<P::Pmu>) + Send) {
         if self.event.family.inherits {
             let _families = self.perf.families.lock();
@@ -53,7 +53,13 @@ impl<P: Platform> Handle<P> {
 
     #[inline(always)]
     fn set_state(&self, scope: Scope, state: State) {
-        self.for_copies(|visit, event| {
+        #[inline(always)]
+        fn apply<P: Platform>(
+            visit: &mut Visit<'_, '_, P>,
+            event: &Event<P::Pmu>,
+            scope: Scope,
+            state: State,
+        ) {
             let mut changed = false;
             for member in in_scope(visit.irqs, event, scope) {
                 // Switching off leaves the error state as it is.
@@ -65,7 +71,12 @@ impl<P: Platform> Handle<P> {
             if changed {
                 visit.reschedule();
             }
-        });
+        }
+        if self.event.family.inherits {
+            self.for_copies(|visit, event| apply(visit, event, scope, state));
+        } else {
+            visit_often::<P>(&self.event.context, move |visit| apply(visit, &self.event, scope, state));
+        }
     }
 
     /// The read-out of a thread's own event, alone and not inherited, without leaving this CPU.

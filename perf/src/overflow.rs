@@ -158,7 +158,8 @@ pub(crate) fn resume<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, hold: &Hold<P::Pmu>)
     }
 }
 
-/// Does what else a sample of `event` entails, and writes it.
+/// Does what else a sample of `event` entails, and writes it. The period must not change while records
+/// that were taken under it are still to come.
 #[inline(always)]
 pub(crate) fn sample<P: Platform>(
     cpu: &Cpu<P>,
@@ -167,9 +168,10 @@ pub(crate) fn sample<P: Platform>(
     now: u64,
     occurrence: Occurrence<'_, P>,
     mut verdict: Verdict,
+    may_retune: bool,
 ) -> Verdict {
     if event.pace.has_duties.get() {
-        match do_duties(cpu, on, event, now) {
+        match do_duties(cpu, on, event, may_retune) {
             None => return Verdict::Stop,
             Some(Verdict::Stop) => verdict = Verdict::Stop,
             Some(Verdict::Continue) => {}
@@ -183,13 +185,18 @@ pub(crate) fn sample<P: Platform>(
 
 /// Returns `None` if the event is past its limit, and takes no sample.
 #[inline(never)]
-fn do_duties<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event<P::Pmu>, now: u64) -> Option<Verdict> {
+fn do_duties<P: Platform>(
+    cpu: &Cpu<P>,
+    on: &OnCpu,
+    event: &Event<P::Pmu>,
+    may_retune: bool,
+) -> Option<Verdict> {
     let (pace, family) = (&event.pace, &event.family);
     if pace.spent.get() {
         return None;
     }
-    if pace.interval.get() != 0 {
-        retune(event, now);
+    if may_retune && pace.interval.get() != 0 {
+        retune(event, P::now());
     }
     let spent = pace.limit.get() != 0 && pace.limit.add(u64::MAX) == 0;
     if spent {
@@ -257,7 +264,7 @@ impl<P: Platform> Interrupt<'_, P> {
     fn overflow_at(&self, event: &Event<P::Pmu>, regs: &P::Regs) -> Verdict {
         let (period, now) = (next_period(event), P::now());
         let verdict = count_interrupt(self.cpu, self.on, event, now);
-        sample(self.cpu, self.on, event, now, Occurrence::at(regs, period), verdict)
+        sample(self.cpu, self.on, event, now, Occurrence::at(regs, period), verdict, true)
     }
 
     /// The interrupt for an event of ring 3 has landed in the kernel. The nearest true place is where
@@ -294,6 +301,7 @@ impl<P: Platform> Sink for Interrupt<'_, P> {
             time,
             Occurrence { addr: record.addr, precise: Some(record), ..at },
             verdict,
+            last,
         )
     }
 

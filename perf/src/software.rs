@@ -66,7 +66,7 @@ fn sample<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event<P::Pmu>, occurren
         fold_group(cpu, on, event);
     }
     // Stopping is left to the deferred interrupt, since no driver is there to do it.
-    let _ = overflow::sample(cpu, on, event, P::now(), occurrence, Verdict::Continue);
+    let _ = overflow::sample(cpu, on, event, P::now(), occurrence, Verdict::Continue, true);
 }
 
 /// Inside the core itself, a sample makes do with the counts as they were last folded in.

@@ -51,10 +51,10 @@ static void attributes(void) {
     OPEN("inherit_thread alone", BRANCHES(.inherit_thread = 1));
     OPEN("enable and remove on exec", BRANCHES(.enable_on_exec = 1, .remove_on_exec = 1));
     OPEN("an unknown clock", BRANCHES(.use_clockid = 1, .clockid = 99));
-    OPEN("the monotonic clock", BRANCHES(.use_clockid = 1, .clockid = CLOCK_MONOTONIC));
+    OPEN("the raw clock", BRANCHES(.use_clockid = 1, .clockid = CLOCK_MONOTONIC_RAW));
     OPEN("a branch stack", SOFTWARE(CPU_CLOCK, .sample_type = PERF_SAMPLE_BRANCH_STACK, .branch_sample_type = PERF_SAMPLE_BRANCH_ANY));
     OPEN("differs: context switch records", SOFTWARE(DUMMY, .context_switch = 1));
-    OPEN("differs: the real-time clock", SOFTWARE(DUMMY, .use_clockid = 1, .clockid = CLOCK_REALTIME));
+    OPEN("differs: another clock", SOFTWARE(DUMMY, .use_clockid = 1, .clockid = CLOCK_MONOTONIC));
 }
 
 static void targets(void) {

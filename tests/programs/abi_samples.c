@@ -31,14 +31,14 @@ static void layout(void) {
                  PERF_SAMPLE_DATA_PAGE_SIZE | PERF_SAMPLE_CODE_PAGE_SIZE;
     /* The registers are DI and IP. */
     int fd = open_event(SAMPLING(.sample_type = fields, .sample_max_stack = 1, .sample_regs_user = 0x120,
-                                 .sample_regs_intr = 0x120, .sample_stack_user = 64, .use_clockid = 1, .clockid = CLOCK_MONOTONIC));
+                                 .sample_regs_intr = 0x120, .sample_stack_user = 64, .use_clockid = 1, .clockid = CLOCK_MONOTONIC_RAW));
     page_t *page = map_event(fd, 8);
     u64 id;
     struct timespec before, after;
     ioctl(fd, PERF_EVENT_IOC_ID, &id);
-    clock_gettime(CLOCK_MONOTONIC, &before);
+    clock_gettime(CLOCK_MONOTONIC_RAW, &before);
     measure(fd, PERIODS(1));
-    clock_gettime(CLOCK_MONOTONIC, &after);
+    clock_gettime(CLOCK_MONOTONIC_RAW, &after);
     record_t record;
     CHECK(next_record(page, &record));
     u64 *w = record.words, ip = w[1], pid = getpid();

@@ -274,6 +274,22 @@ fn buffered_records_go_to_the_task_that_made_them() {
 }
 
 #[test]
+fn buffered_records_carry_the_period_that_they_were_taken_under() {
+    let rig = Rig::new(4);
+    let recorder = Recorder::new(rig.open(raw(LOADS).sampling(1000, S::PERIOD).with(AttrFlags::FREQ)), 1);
+    for _ in 0..2 {
+        rig.run(1000);
+        rig.hardware().buffered =
+            (0..3).map(|ticks| (0, Precise { ticks: Some(ticks), ..Precise::default() })).collect();
+        assert!(Machine::nmi());
+    }
+    assert_eq!(
+        recorder.samples().iter().map(|sample| sample.period).collect::<Vec<_>>(),
+        [1, 1, 1, 501, 501, 501]
+    );
+}
+
+#[test]
 fn chains_keep_to_their_limits() {
     let chain = |attr: Attr| {
         let rig = Rig::new(4);
