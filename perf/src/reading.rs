@@ -93,6 +93,29 @@ impl AddAssign for Reading {
 }
 
 impl Reading {
+    /// What was added between an `earlier` reading of the same event and this one.
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        let (new, old) = (&self.slices, &earlier.slices);
+        // A slice that was under way at the earlier reading is in both. The difference then holds that
+        // slice's change of rate, which is near enough to its later part.
+        let slices = Slices {
+            number: new.number.saturating_sub(old.number),
+            count: new.count.saturating_sub(old.count),
+            time: new.time.saturating_sub(old.time),
+            count_count: new.count_count.saturating_sub(old.count_count),
+            count_time: new.count_time.saturating_sub(old.count_time),
+            time_time: new.time_time.saturating_sub(old.time_time),
+        };
+        Self {
+            count: self.count.wrapping_sub(earlier.count),
+            enabled: self.enabled.wrapping_sub(earlier.enabled),
+            running: self.running.wrapping_sub(earlier.running),
+            lost: self.lost.wrapping_sub(earlier.lost),
+            slices,
+        }
+    }
+
     /// The count scaled up to the enabled time, or `None` if the event never ran.
     pub fn scaled(&self) -> Option<u64> {
         let scaled = (u128::from(self.count) * u128::from(self.enabled)).checked_div(self.running.into())?;

@@ -62,5 +62,10 @@ fn the_interval_is_the_textbook_one() {
     let Interval { low, high } = reading.interval().unwrap();
     assert!((120_000 - low).abs_diff(51_636) < 10 && high - 120_000 == 120_000 - low, "{low} to {high}");
     assert_eq!(Reading { slices: Slices::default(), ..reading }.interval(), None);
+    let mut later = Reading { count: 5, enabled: 40, running: 10, ..Reading::default() };
+    later.slices.push(5, 10);
+    let earlier = later;
+    later += reading;
+    assert_eq!(later.since(&earlier), reading);
     assert_eq!(Reading { running: 1200, ..reading }.interval(), Some(Interval { low: 30_000, high: 30_000 }));
 }
