@@ -43,6 +43,10 @@ pub struct Precision {
     /// The optional [groups](group).
     pub groups: u64,
     pub access: Access,
+    /// Whether the sample has a data source or a weight, which take some decoding.
+    pub source_or_weight: bool,
+    /// Whether the period is fixed, so that the hardware can begin the next by itself.
+    pub auto_reload: bool,
     /// The parts of `WEIGHT_STRUCT` to keep.
     pub weight_mask: u64,
     /// Whether the record has all that the sample needs, so that it can wait in the buffer.
@@ -260,7 +264,11 @@ fn make_precise(
     config.needs_auxiliary = access == Access::TimedLoad && generation.auxiliary.is_some();
     let weight_mask =
         if attr.sample_type.contains(SampleType::WEIGHT_STRUCT) { u64::MAX } else { 0xFFFF_FFFF };
-    config.precise = Some(Precision { groups, access, weight_mask, can_wait: can_wait(attr) });
+    let decoded = SampleType::DATA_SRC | SampleType::WEIGHT | SampleType::WEIGHT_STRUCT;
+    let source_or_weight = groups != 0 && attr.sample_type.intersects(decoded);
+    let auto_reload = !attr.has(AttrFlags::FREQ);
+    let can_wait = auto_reload && can_wait(attr);
+    config.precise = Some(Precision { groups, access, source_or_weight, auto_reload, weight_mask, can_wait });
     Ok(bits)
 }
 
@@ -289,7 +297,6 @@ fn can_wait(attr: &Attr) -> bool {
     let recorded = S::ID_FIELDS | S::IP | S::PERIOD | S::ADDR | S::DATA_SRC | S::WEIGHT | S::WEIGHT_STRUCT;
     let segments = attr.sample_regs_intr & (1 << reg::CS | 1 << reg::SS) != 0;
     (recorded | if segments { S::empty() } else { S::REGS_INTR }).contains(attr.sample_type)
-        && !attr.has(AttrFlags::FREQ)
         && (attr.wakeup_events == 0 || attr.has(AttrFlags::WATERMARK))
 }
 

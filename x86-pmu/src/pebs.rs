@@ -55,44 +55,49 @@ pub struct Layout {
     pub urgent: bool,
 }
 
-/// One record, which has been checked.
+/// One record, whose size has been checked.
 #[derive(Clone, Copy)]
-pub struct Record {
-    words: &'static [AtomicU64],
-    /// The counters that it is a sample for.
-    pub counters: Counters,
-}
+pub struct Record(&'static [AtomicU64]);
 
 /// What is left in the buffer.
 #[derive(Clone)]
-pub struct Records {
+pub struct Records<'a> {
     rest: &'static [AtomicU64],
-    layout: Layout,
-    /// The first word of a record with the optional groups, or 0 in format 3.
-    header: u64,
+    buffer: &'a Buffer,
 }
 
-impl Iterator for Records {
-    type Item = Record;
-
-    /// Ends at the end of the buffer, or at a malformed record.
+impl Records<'_> {
+    /// The next record that is a sample for `counter`. Stops at the end, or before a malformed record.
     #[inline(always)]
-    fn next(&mut self) -> Option<Record> {
-        let [first, _, owners, _] = self.rest.first_chunk()?;
-        let (size, owners) = if self.header == 0 {
-            (FORMAT_3_WORDS, self.rest.get(18)?.load(Relaxed))
-        } else {
-            let (header, owners) = (first.load(Relaxed) & !RETIRE_LATENCY, owners.load(Relaxed));
-            let basic = header == header_of(0) && owners & self.layout.detailed.0 == 0;
-            if header != self.header && !basic {
+    pub fn next_for(&mut self, counter: Counter) -> Option<Record> {
+        let Buffer { header, longest, layout, .. } = self.buffer;
+        loop {
+            let [first, _, owners, _] = self.rest.first_chunk()?;
+            let (first, mut owners) = (first.load(Relaxed) & !RETIRE_LATENCY, owners.load(Relaxed));
+            let mut size = *longest;
+            if *header == 0 {
+                owners = self.rest.get(18)?.load(Relaxed);
+            } else if first != *header {
+                if first != header_of(0) || owners & layout.detailed.0 != 0 {
+                    return None;
+                }
+                size = BASIC_WORDS;
+            }
+            let (words, rest) = self.rest.split_at_checked(size)?;
+            if Counters(owners).contains(counter) {
+                self.rest = rest;
+                return Some(Record(words));
+            }
+            if owners & layout.counters.0 == 0 {
                 return None;
             }
-            ((header >> 48) as usize / 8, owners)
-        };
-        let counters = Counters(owners) & self.layout.counters;
-        let (words, rest) = self.rest.split_at_checked(size).filter(|_| !counters.is_empty())?;
-        self.rest = rest;
-        Some(Record { words, counters })
+            self.rest = rest;
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.rest.is_empty()
     }
 }
 
@@ -105,8 +110,8 @@ const fn header_of(groups: u64) -> u64 {
 }
 
 /// The contents of the buffer, as one drain finds them.
-pub struct Contents {
-    pub records: Records,
+pub struct Contents<'a> {
+    pub records: Records<'a>,
     /// Whether the CPU may have skipped records for want of room.
     pub full: bool,
     /// Whether the index itself made no sense, so that no record can be trusted.
@@ -121,6 +126,7 @@ pub struct Buffer {
     pebs: Pebs,
     sources: &'static Encoding,
     layout: Layout,
+    /// The first word of a record with the optional groups, or 0 in format 3.
     header: u64,
     /// The size of the longest record, in words.
     longest: usize,
@@ -178,21 +184,35 @@ impl Buffer {
 
     /// Takes the records out, and rewinds. They stay valid until a PEBS counter runs again.
     #[inline(always)]
-    pub fn take(&self) -> Contents {
+    pub fn take(&self) -> Contents<'_> {
         let bytes = self.area[INDEX].load(Relaxed).wrapping_sub(self.address(0)) as usize;
         self.area[INDEX].store(self.address(0), Relaxed);
         let written = self.words.get(..bytes / 8).filter(|_| bytes.is_multiple_of(8));
         Contents {
-            records: Records { rest: written.unwrap_or(&[]), layout: self.layout, header: self.header },
+            records: Records { rest: written.unwrap_or(&[]), buffer: self },
             full: bytes / 8 + self.longest >= self.words.len(),
             wild: written.is_none(),
         }
     }
 
-    /// How many records, at the least, lie from the malformed one at which `records` ended.
-    #[inline]
+    /// How many of `records` `counter` wrote. If no other counter writes any, damaged ones count too.
+    #[inline(always)]
+    pub fn count(&self, records: &Records, counter: Counter) -> u64 {
+        #[inline(never)]
+        fn one_by_one(mut records: Records, counter: Counter) -> u64 {
+            core::iter::from_fn(|| records.next_for(counter)).count() as u64
+        }
+        if self.layout.counters.0 == counter.bit() {
+            self.unread(records)
+        } else {
+            one_by_one(records.clone(), counter)
+        }
+    }
+
+    /// The least number of records that `records` can be.
+    #[inline(always)]
     pub fn unread(&self, records: &Records) -> u64 {
-        if records.rest.is_empty() { 0 } else { records.rest.len().div_ceil(self.longest) as u64 }
+        (records.rest.len() as u32).div_ceil(self.longest as u32).into()
     }
 
     /// The sample that `record` is for an event that wants `wanted`. It shows no field that was recorded
@@ -204,41 +224,45 @@ impl Buffer {
         wanted: &Precision,
         regs: &'a mut [u64; reg::COUNT],
     ) -> Precise<'a> {
-        let word = |index: usize| record.words.get(index).map_or(0, |word| word.load(Relaxed));
-        let fixed_size = self.header == 0;
-        let (ip, ticks) = if fixed_size { (word(22), word(24)) } else { (word(1), word(3)) };
+        let word = |index: usize| record.0.get(index).map_or(0, |word| word.load(Relaxed));
+        let (ip, ticks, addr) =
+            if self.header == 0 { (word(22), word(24), word(19)) } else { (word(1), word(3), word(4)) };
+        let addr = if wanted.groups & group::MEMORY != 0 { addr } else { 0 };
         let mut sample =
-            Precise { ip, exact: true, user: ip as i64 >= 0, ticks: Some(ticks), ..Precise::default() };
-        if wanted.groups == 0 {
-            return sample;
-        }
-        if wanted.groups & group::MEMORY != 0 {
-            let memory = if fixed_size { 19 } else { BASIC_WORDS };
-            sample.addr = word(memory);
-            sample.data_src = self.sources.decode(wanted.access, word(memory + 1));
-            let latency = word(memory + 2);
-            let weight = match wanted.access {
-                Access::TimedLoad | Access::TimedStore if self.sources.split_latency => {
-                    latency >> 32 & 0xFFFF | (latency & 0xFFFF) << 32
-                }
-                Access::TimedLoad => latency & 0xFFFF_FFFF,
-                _ => 0,
-            };
-            let retirement = if self.pebs.retire_latency { (word(0) & RETIRE_LATENCY) << 16 } else { 0 };
-            sample.weight = (weight | retirement) & wanted.weight_mask;
+            Precise { ip, exact: true, user: ip as i64 >= 0, ticks: Some(ticks), addr, ..Precise::default() };
+        if wanted.source_or_weight {
+            (sample.data_src, sample.weight) = self.source_and_weight(record, wanted);
         }
         if wanted.groups & group::REGISTERS != 0 {
-            let (order, group) = match fixed_size {
-                true => (&FORMAT_3_ORDER, record.words.first_chunk::<REGISTER_WORDS>()),
-                false => (&ADAPTIVE_ORDER, record.words.last_chunk()),
-            };
-            for (number, value) in order.iter().copied().chain(reg::R8..).zip(group.into_iter().flatten()) {
-                regs[number % reg::COUNT] = value.load(Relaxed);
-            }
+            self.copy_registers(record, regs);
             // The record has the instruction after the sampled one.
             regs[reg::IP] = ip;
             sample.regs = Some(regs);
         }
         sample
+    }
+
+    fn source_and_weight(&self, record: Record, wanted: &Precision) -> (u64, u64) {
+        let word = |index: usize| record.0.get(index).map_or(0, |word| word.load(Relaxed));
+        let (source, latency) = if self.header == 0 { (word(20), word(21)) } else { (word(5), word(6)) };
+        let weight = match wanted.access {
+            Access::TimedLoad | Access::TimedStore if self.sources.split_latency => {
+                latency >> 32 & 0xFFFF | (latency & 0xFFFF) << 32
+            }
+            Access::TimedLoad => latency & 0xFFFF_FFFF,
+            _ => 0,
+        };
+        let retirement = if self.pebs.retire_latency { (word(0) & RETIRE_LATENCY) << 16 } else { 0 };
+        (self.sources.decode(wanted.access, source), (weight | retirement) & wanted.weight_mask)
+    }
+
+    fn copy_registers(&self, record: Record, regs: &mut [u64; reg::COUNT]) {
+        let (order, group) = match self.header {
+            0 => (&FORMAT_3_ORDER, record.0.first_chunk::<REGISTER_WORDS>()),
+            _ => (&ADAPTIVE_ORDER, record.0.last_chunk()),
+        };
+        for (number, value) in order.iter().copied().chain(reg::R8..).zip(group.into_iter().flatten()) {
+            regs[number % reg::COUNT] = value.load(Relaxed);
+        }
     }
 }

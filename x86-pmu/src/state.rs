@@ -2,7 +2,7 @@
 //!
 //! **One way to reprogram.** [`State::settle`] stops the counters, drains PEBS and folds in every count, and
 //! [`State::start`] programs a schedule. A commit is the two in a row. The interrupt handler deals only with
-//! the usual case, and for anything else (a throttle, a new PEBS period, a full buffer) commits the live
+//! the usual case, and for anything else (a throttle, a full buffer) commits the live
 //! schedule again. So no record outlives the configuration or the owner under which it was written.
 //!
 //! **Few MSR accesses.** The state mirrors every register that the driver writes, and only differences are
@@ -52,9 +52,9 @@ struct Slot {
     longest_leg: i64,
     /// Its event select, or its bits of `FIXED_CTR_CTRL`.
     control: u64,
-    /// The period that PEBS reloads.
+    /// How far below zero PEBS reloads it.
     reload: i64,
-    /// During a drain, how many of its records are still to be delivered.
+    /// During a drain, how many records it has written.
     records: u32,
     rdpmc: u32,
     count_msr: u32,
@@ -74,7 +74,7 @@ impl Slot {
     #[inline(always)]
     fn load(&mut self, hardware: &impl Hardware, event: &Event) {
         let value = if event.period() != 0 {
-            -self.leg(event, event.left())
+            -event.left().max(event.config().min_period).min(self.longest_leg)
         } else if self.value < -(self.longest_leg >> 1) {
             // Any value far from overflow serves an event that only counts.
             return;
@@ -87,9 +87,27 @@ impl Slot {
         }
     }
 
+    /// Adds what a PEBS counter has counted to its event. It has been reloaded once for each record.
+    ///
+    /// A counter that finds no room for its record is not reloaded, and runs on from zero. Then it needs
+    /// loading again, and this returns how many samples it missed.
     #[inline(always)]
-    fn leg(&self, event: &Event, events: i64) -> i64 {
-        events.max(event.config().min_period).min(self.longest_leg)
+    fn fold_reloading(&mut self, hardware: &impl Hardware, event: &Event, full: bool) -> Option<u64> {
+        let sign = self.mask / 2 + 1;
+        let value = (hardware.rdpmc(self.rdpmc) ^ sign).wrapping_sub(sign) as i64;
+        let advance = value - core::mem::replace(&mut self.value, value);
+        let mut periods = i64::from(self.records);
+        if periods == 0 && advance < 0 {
+            // It was reloaded for a record that could not be read.
+            periods = 1;
+        }
+        event.add(periods.wrapping_mul(self.reload).wrapping_add(advance).max(0) as u64);
+        let period = event.period();
+        let stuck = value >= 0 && (full || value > self.reload) && (advance != 0 || periods != 0);
+        let missed = stuck.then(|| (value as u64).div_ceil(period.max(1)));
+        let ended = (periods as u64 + missed.unwrap_or(0)).wrapping_mul(period);
+        event.set_left(event.left().wrapping_add_unsigned(ended));
+        missed
     }
 }
 
@@ -113,6 +131,8 @@ pub struct State {
     pebs_groups: u64,
     shared: [Option<u64>; 4],
     buffer: Option<Buffer>,
+    /// Room for the registers of one record.
+    regs: [u64; reg::COUNT],
 }
 
 impl State {
@@ -143,6 +163,7 @@ impl State {
             pebs_groups: 0,
             shared: [None; 4],
             buffer,
+            regs: [0; reg::COUNT],
         }
     }
 
@@ -256,7 +277,8 @@ impl State {
             let Some((_, event)) = new.on(counter) else { continue };
             let Some(wanted) = &event.config().precise else { continue };
             let slot = &mut self.slots[counter.index()];
-            slot.reload = slot.leg(event, event.period() as i64);
+            // A period that may change must wait for the driver, so the counter is parked far from overflow.
+            slot.reload = if wanted.auto_reload { event.period() as i64 } else { slot.longest_leg };
             buffer.set_reload(counter, -slot.reload as u64 & slot.mask);
             layout.groups |= wanted.groups;
             layout.detailed.0 |= if wanted.groups != 0 { counter.bit() } else { 0 };
@@ -387,75 +409,38 @@ impl State {
     fn drain(&mut self, hardware: &impl Hardware, live: Live<'_>, sink: &mut impl Sink) -> bool {
         let Some(buffer) = &self.buffer else { return true };
         let Contents { records, full, wild } = buffer.take();
-        let mut scan = records.clone();
-        for record in &mut scan {
-            record.counters.iter().for_each(|counter| self.slots[counter.index()].records += 1);
-        }
-        let mut unread = buffer.unread(&scan) + u64::from(wild);
-
         let mut undisturbed = true;
         for counter in self.precise.iter() {
             let Some((index, event)) = live.on(counter) else { continue };
             let slot = &mut self.slots[counter.index()];
-            // Whose the unread records were is certain only if one counter could have written them.
-            let lost = core::mem::take(&mut unread);
-            let periods =
-                i64::from(slot.records) + if self.precise.0 == counter.bit() { lost as i64 } else { 0 };
-            let missed = slot.fold_reloading(hardware, event, periods, full);
-            undisturbed &= missed.is_none();
-            if lost + missed.unwrap_or(0) != 0 {
-                sink.lost(index, lost + missed.unwrap_or(0));
-            }
-        }
-
-        let mut regs = [0; reg::COUNT];
-        for record in records {
-            for counter in record.counters.iter() {
-                let slot = &mut self.slots[counter.index()];
-                slot.records -= 1;
-                let Some((index, event)) = live.on(counter) else { continue };
-                let Some(wanted) = &event.config().precise else { continue };
-                let (last, period) = (slot.records == 0, event.period());
-                undisturbed &=
-                    sink.record(index, &buffer.sample(record, wanted, &mut regs), last) == Verdict::Continue;
-                if last && event.period() != period {
-                    event.set_left(event.period() as i64);
-                    undisturbed = false;
+            slot.records = buffer.count(&records, counter) as u32;
+            if let Some(missed) = slot.fold_reloading(hardware, event, full) {
+                undisturbed = false;
+                if missed != 0 {
+                    sink.lost(index, missed);
                 }
             }
         }
+        for counter in self.precise.iter() {
+            let Some((index, event)) = live.on(counter) else { continue };
+            let Some(wanted) = &event.config().precise else { continue };
+            let slot = &mut self.slots[counter.index()];
+            let (mut rest, mut left) = (records.clone(), slot.records);
+            while let Some(record) = rest.next_for(counter) {
+                left = left.wrapping_sub(1);
+                let sample = buffer.sample(record, wanted, &mut self.regs);
+                undisturbed &= sink.record(index, &sample, left == 0) == Verdict::Continue;
+            }
+            // Nothing says whose the unread records were, so the first event is told.
+            if (wild || !rest.is_empty()) && self.precise.first() == Some(counter) {
+                sink.lost(index, buffer.unread(&rest).max(1));
+                undisturbed = false;
+            }
+            if !wanted.auto_reload && slot.records != 0 {
+                slot.load(hardware, event);
+            }
+        }
         undisturbed
-    }
-}
-
-impl Slot {
-    /// Adds what a PEBS counter has counted, over `periods` reloads, to its event.
-    ///
-    /// A counter that finds no room for its record is not reloaded, and runs on from zero. Then it needs
-    /// loading again, and this returns how many samples it missed.
-    #[inline(always)]
-    fn fold_reloading(
-        &mut self,
-        hardware: &impl Hardware,
-        event: &Event,
-        periods: i64,
-        full: bool,
-    ) -> Option<u64> {
-        let sign = self.mask / 2 + 1;
-        let value = (hardware.rdpmc(self.rdpmc) ^ sign).wrapping_sub(sign) as i64;
-        if value == self.value && periods == 0 {
-            return None;
-        }
-        let mut ended = periods.wrapping_mul(self.reload);
-        if ended + value < self.value {
-            // It was reloaded for a record that could not be read.
-            ended += self.reload;
-        }
-        event.add((ended + value - core::mem::replace(&mut self.value, value)).max(0) as u64);
-        let missed = (value >= 0 && (full || value > self.reload))
-            .then(|| (value as u64).div_ceil(self.reload as u64));
-        event.set_left(event.left().wrapping_add(ended + missed.unwrap_or(0) as i64 * self.reload));
-        missed
     }
 }
 

@@ -39,6 +39,18 @@ fn is_the_load(sample: &Sample) -> bool {
     sample.ip == loop_body().start && sample.misc & misc::EXACT_IP != 0
 }
 
+/// Loads in ring 0 on CPU 0, if their records can hold addresses and registers.
+fn detailed_loads() -> Result<Attr, Stop> {
+    let loads = kernel_event(0, LOADS)?;
+    match pmu::capabilities(0).map(|found| found.pebs) {
+        Some(Err(why)) => Err(Stop::Skipped(format!("{why}"))),
+        Some(Ok(pebs)) if !pebs.has_details() => {
+            Err(Stop::Skipped("PEBS records hold no addresses or registers here".into()))
+        }
+        _ => Ok(loads),
+    }
+}
+
 /// The known load gives its own address and its data's, and every counter that can write records does.
 fn pebs(cpu: u32, branches: &Attr, found: &Capabilities) -> Result<usize, Stop> {
     const PERIOD: u64 = 5003;
@@ -146,7 +158,7 @@ fn bring_in_and_out(context: &mut Context, way: Way) -> Result<(), Stop> {
     /// Far more loads than the kernel makes between setting a period and starting the loop.
     const PERIOD: u64 = 20_011;
     const MARK: u64 = 0x5eed_0000;
-    let loads = kernel_event(0, LOADS)?;
+    let loads = detailed_loads()?;
     let cast = Cast::new(context);
     let a = Attr { sample_regs_intr: 1 << reg::AX, ..precise(loads, PERIOD, SampleType::REGS_INTR) };
     let mut a = Recorder::open(&a.with(AttrFlags::PINNED), Target::Cpu(0))?;
@@ -264,7 +276,7 @@ fn page_size_walk(context: &mut Context) -> Result<String, Stop> {
     walk_reads_each_entry_once(context, &windows)?;
 
     lift_cap()?;
-    let attr = precise(kernel_event(0, LOADS)?, PERIOD, SampleType::ADDR | SampleType::DATA_PAGE_SIZE);
+    let attr = precise(detailed_loads()?, PERIOD, SampleType::ADDR | SampleType::DATA_PAGE_SIZE);
     let mut recorder = Recorder::open(&attr.with(AttrFlags::PINNED), Target::Cpu(0))?;
     let apic = apic::page().map(|page| ((page.addr() + APIC_VERSION) as u64, PAGE));
     let mut seen = Vec::new();

@@ -200,6 +200,18 @@ fn a_frequency_settles_and_the_count_stays_true() {
     assert!((4700..5300).contains(&period), "{period}");
 }
 
+/// A frequency starts from period 1, and the first interrupt can be a long time coming.
+#[test]
+fn a_late_interrupt_finds_one_record_of_a_frequency() {
+    let rig = Rig::new(Profile::Icelake, &[]);
+    let event = rig.record(&precise(INSTRUCTIONS, 1000, S::PERIOD).with(AttrFlags::FREQ));
+    rig.machine.advance(1000, |_| {});
+    chip(|chip| chip.count(INSTRUCTIONS, 1000));
+    assert_eq!(interrupts(), 1);
+    assert_eq!(event.samples().iter().map(|sample| sample.period).collect::<Vec<_>>(), [1]);
+    assert_eq!(event.count(), 1000);
+}
+
 #[test]
 fn a_new_period_takes_effect_at_once() {
     let rig = Rig::new(Profile::Icelake, &[]);
