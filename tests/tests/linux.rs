@@ -1,0 +1,184 @@
+//! The Linux that programs see: the same facts as on the host, and bad programs that harm only themselves.
+
+use bareperf_tests::*;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+fn program(name: &str) -> PathBuf {
+    compile(&format!("linux/{name}.c"), &["-static", "-pthread"])
+}
+
+/// Runs a program of checks here and on each machine, and requires the same list of successes.
+fn agrees_with_the_host(name: &str, machines: &[&str]) {
+    let folder = scratch();
+    let expected = Run::new(program(name)).dir(&folder).ok().text();
+    assert!(expected.starts_with("ok "));
+    for machine in machines {
+        let output = bareperf(machine).words("run").arg(program(name)).ok();
+        assert_eq!(output.text(), expected, "{machine}");
+        assert!(!output.stderr.contains("ENOSYS"), "{output}");
+    }
+}
+
+/// Runs console commands in one boot, with `names` in the working directory.
+fn script(options: &str, names: &[&str], commands: &str) -> Output {
+    let folder = scratch();
+    let mut run = bareperf(options).words("--script script").dir(&folder);
+    for name in names {
+        fs::copy(program(name), folder.path().join(name)).unwrap();
+        run = run.arg("--add").arg(name);
+    }
+    fs::write(folder.path().join("script"), commands).unwrap();
+    run.run()
+}
+
+/// What each `info memory` said was free, in KiB.
+fn free_memory(output: &Output) -> Vec<u64> {
+    let text = output.text();
+    let rows = text.lines().filter_map(|line| line.trim().strip_prefix("free"));
+    rows.map(|row| row.trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap()).collect()
+}
+
+fn executable(path: &Path, bytes: &[u8]) {
+    fs::write(path, bytes).unwrap();
+    fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+}
+
+const MACHINES: [&str; 7] = [
+    "--smp 1",
+    "--smp 2",
+    "--smp 4",
+    "--smp 16",
+    "--smp 2 --parallel",
+    "--smp 4 --parallel",
+    "--smp 16 --parallel",
+];
+
+#[test]
+fn files_behave_as_on_linux() {
+    agrees_with_the_host("files", &["", "--smp 4 --parallel"]);
+}
+
+#[test]
+fn mappings_behave_as_on_linux() {
+    agrees_with_the_host("memory", &["", "--smp 4 --parallel"]);
+}
+
+#[test]
+fn large_pages_are_given_on_request() {
+    assert!(bareperf("run").arg(program("memory")).arg("large").ok().text().contains("ok large_pages"));
+}
+
+#[test]
+fn signals_behave_as_on_linux_on_any_number_of_cpus() {
+    agrees_with_the_host("signals", &MACHINES);
+}
+
+#[test]
+fn threads_and_processes_behave_as_on_linux_on_any_number_of_cpus() {
+    agrees_with_the_host("tasks", &MACHINES);
+}
+
+#[test]
+fn an_events_descriptor_reads_maps_polls_and_signals() {
+    for machine in ["", "--smp 4 --parallel"] {
+        let output = bareperf(machine).words("run").arg(program("descriptors")).ok();
+        assert_eq!(output.text(), "ok refusals\nok groups_and_prctl\nok ring_and_poll\nok overflow_signals\n");
+    }
+}
+
+#[test]
+fn a_crash_is_explained_and_its_counts_are_kept() {
+    for (mode, signal, cause) in [
+        ("wild", 11, "SIGSEGV: it tried to write 0x8000, which is not mapped"),
+        ("abort", 6, "was killed by SIGABRT"),
+        ("avx512", 4, "SIGILL: an AVX-512 instruction, which QEMU"),
+        ("int80", 11, "SIGSEGV"),
+        ("stack", 11, "stack overflow"),
+        ("thread-stack", 11, "stack overflow"),
+    ] {
+        let output = bareperf("stat -x, -e instructions:u --").arg(program("misbehave")).arg(mode).fails(cause);
+        assert_eq!(output.status, 128 + signal, "{output}");
+        assert!(output.count("instructions:u") > 1000);
+    }
+}
+
+#[test]
+fn a_missing_system_call_is_named_once() {
+    let output = bareperf("run").arg(program("misbehave")).arg("missing").ok();
+    assert_eq!(output.stderr.matches("reboot").count(), 1, "{output}");
+    assert!(output.stderr.contains("ENOSYS: reboot, 999\n"), "{output}");
+}
+
+#[test]
+fn a_file_that_cannot_run_is_refused_with_the_reason() {
+    let (folder, good) = (scratch(), fs::read(program("misbehave")).unwrap());
+    let mut arm = good.clone();
+    arm[18] = 183;
+    for (bytes, status, reason) in [
+        (&good[..20_000], 126, "truncated: it has 20000 bytes"),
+        (&arm, 126, "64-bit Arm"),
+        (b"\xcf\xfa\xed\xfe\x0c\0\0\x01", 126, "Mach-O"),
+        (b"words\n", 126, "neither an ELF executable nor a script"),
+        (b"#!/no/such/shell\n", 127, "/no/such/shell"),
+        (b"#!./bad\n", 126, "interpreter"),
+    ] {
+        executable(&folder.path().join("bad"), bytes);
+        assert_eq!(bareperf("run ./bad").dir(&folder).fails(reason).status, status, "{reason}");
+    }
+}
+
+#[test]
+fn a_script_saved_with_crlf_finds_its_interpreter() {
+    let folder = scratch();
+    executable(&folder.path().join("a script"), b"#! /bin/cat \r\nbody\r\n");
+    assert!(bareperf("run").arg("./a script").dir(&folder).ok().text().ends_with("body\r\n"));
+}
+
+#[test]
+fn greed_ends_the_program_and_all_its_memory_comes_back() {
+    let limit = "reached the limit of 1024 threads and processes";
+    for (machine, modes, message) in [
+        ("--memory 128M", &["memory", "forks", "threads"][..], "out of memory"),
+        ("--memory 512M --smp 4 --parallel", &["forks", "zombies", "threads"], limit),
+    ] {
+        let runs: String = modes.iter().map(|mode| format!("run ./misbehave {mode}\n")).collect();
+        let commands = format!("{runs}info memory\n{runs}run ./misbehave orphan\ninfo memory\n");
+        let output = script(machine, &["misbehave"], &commands);
+        assert_eq!(output.stderr.matches(message).count(), 2 * modes.len(), "{output}");
+        let [before, after] = free_memory(&output)[..] else { panic!("{output}") };
+        assert!(before.abs_diff(after) < 256, "{output}");
+    }
+}
+
+#[test]
+fn a_full_tree_leaves_room_for_the_next_program() {
+    let output = script("--memory 128M", &["misbehave"], "run ./misbehave files\nrun ./misbehave missing\n");
+    assert!(output.status == 0 && output.stderr.contains("reboot") && !output.stderr.contains(": not "), "{output}");
+}
+
+#[test]
+fn a_thousand_runs_leave_free_memory_where_it_was() {
+    let runs = |count| "run ./misbehave orphan\n".repeat(count) + "info memory\n";
+    let output = script("", &["misbehave"], &(runs(1) + &runs(1000)));
+    let [before, after] = free_memory(&output)[..] else { panic!("{output}") };
+    assert_eq!((before, output.status), (after, 0));
+}
+
+fn fuzz(machine: &str, seed: u64) {
+    let output = script(machine, &["fuzz"], &format!("run ./fuzz {seed} 100000\ninfo memory\n"));
+    assert!(output.status == 0 && output.text().starts_with("100000 calls\n"), "seed {seed}: {output}");
+    assert_eq!(free_memory(&output).len(), 1);
+}
+
+#[test]
+fn the_console_answers_after_100000_random_system_calls() {
+    fuzz("--memory 1G", 1);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn soak_random_system_calls_on_parallel_cpus() {
+    (2..12).for_each(|seed| fuzz("--memory 1G --smp 4 --parallel", seed));
+}

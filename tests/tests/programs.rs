@@ -1,0 +1,124 @@
+//! The host's own programs, unchanged, give the same output in the machine while they are measured.
+
+use bareperf_tests::*;
+use std::ffi::OsStr;
+use std::fs;
+use std::path::Path;
+
+const PYTHON: &str = "/usr/bin/python3";
+
+/// A folder with one file, `some words é`.
+fn folder() -> tempfile::TempDir {
+    let (folder, mut random) = (scratch(), fastrand::Rng::with_seed(7));
+    let lines: String = (0..8000).map(|_| format!("{} word{}\n", random.u16(..), random.u8(..40))).collect();
+    fs::write(folder.path().join(INPUT), lines).unwrap();
+    folder
+}
+
+const INPUT: &str = "some words é";
+
+/// Requires the host's output and status under `stat` and under `record`. A file that the program writes
+/// must be called `result`.
+fn runs_as_on_the_host(options: &str, program: impl AsRef<OsStr>, arguments: &[&str]) {
+    let (folder, name) = (folder(), program.as_ref());
+    if Run::new("sh").args(["-c", "command -v \"$0\""]).arg(name).run().status != 0 {
+        return skip(&format!("{} is not installed", name.display()));
+    }
+    let take_result = || {
+        let path = folder.path().join("result");
+        fs::read(&path).ok().inspect(|_| fs::remove_file(&path).unwrap())
+    };
+    let expected = Run::new(name).args(arguments).env("LC_ALL", "C").dir(&folder).run();
+    let result = take_result();
+    assert!(!expected.stdout.is_empty(), "{expected}");
+    for command in ["stat -x, -e instructions:u --", "record -e instructions:u -c 20011 -o /dev/null --"] {
+        let output = bareperf(options).words(command).arg(name).args(arguments).dir(&folder).run();
+        assert!(output.status == expected.status && output.stdout == expected.stdout, "{output}");
+        assert!(take_result() == result && !output.stderr.contains("ENOSYS"), "{output}");
+    }
+}
+
+#[test]
+fn sha256sum() {
+    runs_as_on_the_host("", "sha256sum", &[INPUT, "missing"]);
+}
+
+#[test]
+fn gzip() {
+    runs_as_on_the_host("", "gzip", &["-9", "--no-name", "-c", INPUT]);
+}
+
+const XZ: [&str; 5] = ["-T2", "-1", "--block-size=20000", "-c", INPUT];
+
+#[test]
+fn xz() {
+    runs_as_on_the_host("--smp 2", "xz", &XZ);
+}
+
+#[test]
+fn sort() {
+    runs_as_on_the_host("", "sort", &["-k2", "-S100K", INPUT]);
+}
+
+#[test]
+fn sqlite3() {
+    let sql = "pragma journal_mode = wal; create table t(n, square); \
+               with recursive c(n) as (values(1) union all select n + 1 from c where n < 2000) \
+               insert into t select n, n * n from c; create index i on t(square); select sum(square) from t;";
+    runs_as_on_the_host("--get result", "sqlite3", &["result", sql]);
+}
+
+#[test]
+fn python3() {
+    if !Path::new(PYTHON).exists() {
+        return skip("python3 is not installed");
+    }
+    let library = Run::new(PYTHON).args(["-c", "import os; print(os.path.dirname(os.__file__))"]).ok().text();
+    let code = "import json, hashlib, threading\n\
+                worker = threading.Thread(target=print, args=[hashlib.md5(b'x').hexdigest()])\n\
+                worker.start(); worker.join(); print(json.dumps({'sum': sum(range(999))}))";
+    runs_as_on_the_host(&format!("--add {library}"), PYTHON, &["-S", "-c", code]);
+}
+
+#[test]
+fn dash() {
+    runs_as_on_the_host("--add .", "dash", &["-c", "ls | wc"]);
+}
+
+#[test]
+fn rust_with_threads() {
+    runs_as_on_the_host("--smp 4 --parallel", compile("linux/workers.rs", &[]), &[]);
+}
+
+#[test]
+fn cpp_with_exceptions_openmp_and_an_output_file() {
+    runs_as_on_the_host("--get result", compile("linux/mandelbrot.cc", &["-fopenmp"]), &["result"]);
+}
+
+#[test]
+fn perf_report_shows_the_threads_and_library_of_xz() {
+    let folder = folder();
+    bareperf("record -e instructions:u -c 10007 -o perf.data -- xz").args(XZ).dir(&folder).ok();
+    let report = perf("report --stdio -i perf.data --sort pid,dso").dir(&folder).ok().text();
+    for thread in ["1001:xz", "1002:xz"] {
+        assert!(report.lines().any(|line| line.contains(thread) && line.contains("liblzma")), "{report}");
+    }
+}
+
+#[test]
+fn xz_counts_the_same_from_another_folder_user_and_locale() {
+    let count = |name: &str, locale: &str| {
+        let (top, stat) = (folder(), bareperf("stat -x, -e instructions:u,branches:u -- xz").args(XZ));
+        let inner = top.path().join(name);
+        fs::create_dir(&inner).unwrap();
+        fs::rename(top.path().join(INPUT), inner.join(INPUT)).unwrap();
+        let output = stat.dir(inner).env("USER", name).env("LC_ALL", locale).env("TZ", name).ok();
+        (output.count("instructions:u"), output.count("branches:u"))
+    };
+    let first = count("a", "C");
+    // These two load the host for each other.
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(count("somebody with a much longer name", "de_DE.UTF-8"), first));
+        assert_eq!(count("ü", "C.UTF-8"), first);
+    });
+}
