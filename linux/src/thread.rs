@@ -83,10 +83,8 @@ impl Thread {
     /// Runs the system call in `regs`, whose number is still in `rax`.
     #[inline]
     pub fn syscall(&mut self, regs: &mut Regs, current: &mut impl Current) -> Next {
-        if regs.rax == 0
-            && let Some(length) = events::read_counter(&self.process, regs, current)
-        {
-            regs.rax = length;
+        if let Some(result) = events::shortcut(&self.process, regs, current) {
+            regs.rax = result;
             return Next::Return;
         }
         self.call(regs, current).syscall()

@@ -91,6 +91,7 @@ pub enum Change {
 struct Log {
     notes: Vec<String>,
     missing: BTreeSet<u64>,
+    refused_memory: bool,
 }
 
 /// A thread's id. The run is over when the last one is dropped.
@@ -234,8 +235,11 @@ impl Run {
     }
 
     pub fn out_of_memory(&self) {
-        let total = self.memory().0 >> 20;
-        self.abort(format!("the program was ended: out of memory (the machine has {total} MiB)"));
+        self.abort(format!("the program was ended: {}", self.shortage()));
+    }
+
+    fn shortage(&self) -> String {
+        format!("out of memory (the machine has {} MiB)", self.memory().0 >> 20)
     }
 
     /// Keeps a line to show after the run.
@@ -253,6 +257,11 @@ impl Run {
         }
     }
 
+    /// Programs often ask for more than they need, so this is shown only if the run fails.
+    pub fn note_refusal(&self) {
+        self.log.lock().refused_memory = true;
+    }
+
     pub fn outcome(&self, waker: &Waker) -> Poll<Outcome> {
         let mut table = self.table.lock();
         let (Some((status, elapsed)), true) = (table.result, table.seats.is_empty()) else {
@@ -261,6 +270,9 @@ impl Run {
         };
         let log = self.log.lock();
         let mut notes = log.notes.clone();
+        if log.refused_memory && status != Status::Exited(0) {
+            notes.push(format!("a request was refused: {}", self.shortage()));
+        }
         if !log.missing.is_empty() {
             let name = |&number: &u64| {
                 Sysno::new(number as usize).map_or(format!("{number}"), |call| call.name().into())

@@ -3,8 +3,11 @@
 //! Bytes pass through the thread's own buffer, a piece at a time, so that no file is locked while the
 //! program's memory is touched: that memory may be a mapping of the very same file.
 
-use alloc::{sync::Arc, vec, vec::Vec};
-use core::task::{Poll, Waker};
+use alloc::{sync::Arc, vec};
+use core::{
+    ops::Range,
+    task::{Poll, Waker},
+};
 
 use linux_raw_sys::general::*;
 use zerocopy::IntoBytes;
@@ -38,22 +41,21 @@ pub enum Buffers {
     Many(u64, u64),
 }
 
-/// The part of a program's buffers that is yet to be filled or emptied, last buffer first.
-struct Cursor(Vec<[u64; 2]>);
+/// A program's buffers, each an address and a length, less what has been filled or emptied.
+struct Cursor<'a>(&'a mut [[u64; 2]]);
 
-impl Cursor {
+impl Cursor<'_> {
     /// Moves on by `length` bytes, showing `visit` each run of them: its address and its place in the whole.
     fn advance(
         &mut self,
         length: usize,
-        mut visit: impl FnMut(u64, core::ops::Range<usize>) -> Result<()>,
+        mut visit: impl FnMut(u64, Range<usize>) -> Result<()>,
     ) -> Result<()> {
         let mut done = 0;
-        while let Some([address, left]) = self.0.last_mut().filter(|_| done < length) {
+        for [address, left] in self.0.iter_mut() {
             let part = (*left).min((length - done) as u64);
             visit(*address, done..done + part as usize)?;
             (*address, *left, done) = (*address + part, *left - part, done + part as usize);
-            self.0.pop_if(|[_, left]| *left == 0);
         }
         Ok(())
     }
@@ -177,14 +179,14 @@ impl Call<'_> {
     }
 
     fn move_bytes(&mut self, direction: Direction, mut port: Port, buffers: Buffers) -> Result<u64> {
+        let mut parts;
         let mut cursor = Cursor(match buffers {
-            Buffers::One(address, length) => vec![[address, length]],
+            Buffers::One(address, length) => &mut [[address, length]],
             Buffers::Many(address, count) => {
                 require(count <= UIO_MAXIOV.into(), EINVAL)?;
-                let mut parts = vec![[0; 2]; count as usize];
+                parts = vec![[0; 2]; count as usize];
                 self.read_bytes(address, parts.as_mut_bytes())?;
-                parts.reverse();
-                parts
+                &mut parts
             }
         });
         let total = cursor.0.iter().fold(0u64, |total, part| total.saturating_add(part[1]));

@@ -21,6 +21,7 @@ use crate::{Next, Regs, Status, errno::*, thread::Call};
 const CWD: u32 = AT_FDCWD as u32;
 
 impl Call<'_> {
+    #[inline(never)]
     pub fn syscall(&mut self) -> Next {
         let (call, code) = (Sysno::new(self.regs.rax as u32 as usize), self.regs.rdi as u8);
         let result = match call {
@@ -50,8 +51,10 @@ impl Call<'_> {
             Ok(value) => value,
             Err(errno @ (RESTART | RESTART_UNLESS_HANDLED)) => return self.deliver(Some(errno)),
             Err(errno) => {
-                if errno == ENOSYS {
-                    self.run().note_missing(self.regs.rax as u32 as u64);
+                match (errno, call) {
+                    (ENOSYS, _) => self.run().note_missing(self.regs.rax as u32 as u64),
+                    (ENOMEM, Some(Sysno::mmap | Sysno::mremap | Sysno::execve)) => self.run().note_refusal(),
+                    _ => {}
                 }
                 errno.negated()
             }

@@ -27,7 +27,8 @@ int main(int argc, char **argv) {
         FAILS(syscall(SYS_reboot, 0), ENOSYS);
         FAILS(syscall(999), ENOSYS);
     }
-    IF("memory") for (;;) *(char *)anonymous(PAGE, MAP_PRIVATE) = 1;
+    IF("memory") for (char *page = anonymous(1L << 40, MAP_PRIVATE | MAP_NORESERVE);; page += PAGE) *page = 1;
+    IF("vast") CHECK(anonymous(1L << 40, MAP_PRIVATE) != MAP_FAILED);
     IF("forks") for (;;) fork();
     IF("zombies") for (;;) if (vfork() == 0) _exit(0);
     IF("threads") for (;;) pthread_create(&thread, 0, idle, 0);
