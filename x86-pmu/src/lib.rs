@@ -34,6 +34,7 @@ mod pebs;
 mod plan;
 mod probe;
 mod registers;
+mod slot;
 mod state;
 
 pub use config::Config;

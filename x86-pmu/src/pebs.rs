@@ -10,7 +10,7 @@
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use perf::abi::reg;
-use perf::pmu::Precise;
+use perf::pmu::{Precise, Sink, Verdict};
 
 use crate::config::Precision;
 use crate::hardware::Hardware;
@@ -57,7 +57,17 @@ pub struct Layout {
 
 /// One record, whose size has been checked.
 #[derive(Clone, Copy)]
-pub struct Record(&'static [AtomicU64]);
+struct Record {
+    basic: &'static [AtomicU64; BASIC_WORDS],
+    words: &'static [AtomicU64],
+}
+
+impl Record {
+    #[inline(always)]
+    fn word(self, index: usize) -> u64 {
+        self.basic.get(index).or(self.words.get(index)).map_or(0, |word| word.load(Relaxed))
+    }
+}
 
 /// What is left in the buffer.
 #[derive(Clone)]
@@ -68,14 +78,15 @@ pub struct Records<'a> {
 
 impl Records<'_> {
     /// The next record that is a sample for `counter`. Stops at the end, or before a malformed record.
+    /// `SIMPLE` is true only for a [simple](Buffer::is_simple) event, and leaves out what that cannot need.
     #[inline(always)]
-    pub fn next_for(&mut self, counter: Counter) -> Option<Record> {
+    fn next_for<const SIMPLE: bool>(&mut self, counter: Counter) -> Option<Record> {
         let Buffer { header, longest, layout, .. } = self.buffer;
         loop {
-            let [first, _, owners, _] = self.rest.first_chunk()?;
+            let basic @ [first, _, owners, _] = self.rest.first_chunk()?;
             let (first, mut owners) = (first.load(Relaxed) & !RETIRE_LATENCY, owners.load(Relaxed));
             let mut size = *longest;
-            if *header == 0 {
+            if !SIMPLE && *header == 0 {
                 owners = self.rest.get(18)?.load(Relaxed);
             } else if first != *header {
                 if first != header_of(0) || owners & layout.detailed.0 != 0 {
@@ -86,7 +97,7 @@ impl Records<'_> {
             let (words, rest) = self.rest.split_at_checked(size)?;
             if Counters(owners).contains(counter) {
                 self.rest = rest;
-                return Some(Record(words));
+                return Some(Record { basic, words });
             }
             if owners & layout.counters.0 == 0 {
                 return None;
@@ -98,6 +109,34 @@ impl Records<'_> {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.rest.is_empty()
+    }
+}
+
+/// One event's share of a drain.
+pub struct Delivery<'a> {
+    pub records: Records<'a>,
+    pub counter: Counter,
+    /// How many of the records are the event's.
+    pub due: u32,
+    /// The event's place in the schedule.
+    pub index: usize,
+    pub wanted: &'a Precision,
+}
+
+impl Delivery<'_> {
+    /// Hands over the event's records, all of them even if it is throttled meanwhile, and leaves only what
+    /// is malformed. Returns whether every counter may go on.
+    #[inline(never)]
+    pub fn run<const SIMPLE: bool>(&mut self, regs: &mut [u64; reg::COUNT], sink: &mut impl Sink) -> bool {
+        let mut go_on = true;
+        while let Some(record) = self.records.next_for::<SIMPLE>(self.counter) {
+            self.due = self.due.wrapping_sub(1);
+            let sample = self.records.buffer.sample::<SIMPLE>(record, self.wanted, regs);
+            if sink.record(self.index, &sample, self.due == 0) == Verdict::Stop {
+                go_on = false;
+            }
+        }
+        go_on
     }
 }
 
@@ -200,7 +239,7 @@ impl Buffer {
     pub fn count(&self, records: &Records, counter: Counter) -> u64 {
         #[inline(never)]
         fn one_by_one(mut records: Records, counter: Counter) -> u64 {
-            core::iter::from_fn(|| records.next_for(counter)).count() as u64
+            core::iter::from_fn(|| records.next_for::<false>(counter)).count() as u64
         }
         if self.layout.counters.0 == counter.bit() {
             self.unread(records)
@@ -215,25 +254,27 @@ impl Buffer {
         (records.rest.len() as u32).div_ceil(self.longest as u32).into()
     }
 
-    /// The sample that `record` is for an event that wants `wanted`. It shows no field that was recorded
-    /// for another event's sake.
+    /// Whether an event's samples take only the IP, the time and the address from adaptive records.
     #[inline(always)]
-    pub fn sample<'a>(
+    pub fn is_simple(&self, wanted: &Precision) -> bool {
+        self.header != 0 && !wanted.source_or_weight && wanted.groups & group::REGISTERS == 0
+    }
+
+    /// The sample that `record` is for an event that wants `wanted`.
+    #[inline(always)]
+    fn sample<'a, const SIMPLE: bool>(
         &self,
         record: Record,
         wanted: &Precision,
         regs: &'a mut [u64; reg::COUNT],
     ) -> Precise<'a> {
-        let word = |index: usize| record.0.get(index).map_or(0, |word| word.load(Relaxed));
-        let (ip, ticks, addr) =
-            if self.header == 0 { (word(22), word(24), word(19)) } else { (word(1), word(3), word(4)) };
-        let addr = if wanted.groups & group::MEMORY != 0 { addr } else { 0 };
-        let mut sample =
-            Precise { ip, exact: true, user: ip as i64 >= 0, ticks: Some(ticks), addr, ..Precise::default() };
-        if wanted.source_or_weight {
+        let [ip, ticks, addr] = if SIMPLE || self.header != 0 { [1, 3, 4] } else { [22, 24, 19] };
+        let (ip, ticks, addr) = (record.word(ip), Some(record.word(ticks)), record.word(addr));
+        let mut sample = Precise { ip, exact: true, user: ip as i64 >= 0, ticks, addr, ..Precise::default() };
+        if !SIMPLE && wanted.source_or_weight {
             (sample.data_src, sample.weight) = self.source_and_weight(record, wanted);
         }
-        if wanted.groups & group::REGISTERS != 0 {
+        if !SIMPLE && wanted.groups & group::REGISTERS != 0 {
             self.copy_registers(record, regs);
             // The record has the instruction after the sampled one.
             regs[reg::IP] = ip;
@@ -243,7 +284,7 @@ impl Buffer {
     }
 
     fn source_and_weight(&self, record: Record, wanted: &Precision) -> (u64, u64) {
-        let word = |index: usize| record.0.get(index).map_or(0, |word| word.load(Relaxed));
+        let word = |index| record.word(index);
         let (source, latency) = if self.header == 0 { (word(20), word(21)) } else { (word(5), word(6)) };
         let weight = match wanted.access {
             Access::TimedLoad | Access::TimedStore if self.sources.split_latency => {
@@ -258,8 +299,8 @@ impl Buffer {
 
     fn copy_registers(&self, record: Record, regs: &mut [u64; reg::COUNT]) {
         let (order, group) = match self.header {
-            0 => (&FORMAT_3_ORDER, record.0.first_chunk::<REGISTER_WORDS>()),
-            _ => (&ADAPTIVE_ORDER, record.0.last_chunk()),
+            0 => (&FORMAT_3_ORDER, record.words.first_chunk::<REGISTER_WORDS>()),
+            _ => (&ADAPTIVE_ORDER, record.words.last_chunk()),
         };
         for (number, value) in order.iter().copied().chain(reg::R8..).zip(group.into_iter().flatten()) {
             regs[number % reg::COUNT] = value.load(Relaxed);

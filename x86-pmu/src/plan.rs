@@ -112,6 +112,12 @@ impl Plan {
         self.counter_of[index % MAX_COUNTERS]
     }
 
+    /// The counters of the events, in order, and then others that mean nothing.
+    #[inline]
+    pub(crate) fn counters(&self) -> &[Counter] {
+        &self.counter_of
+    }
+
     /// The counter that the plan spends on Golden Cove's auxiliary event, if any.
     #[inline]
     pub fn auxiliary(&self) -> Option<Counter> {

@@ -16,13 +16,15 @@ use perf::abi::reg;
 use perf::pmu::{Sink, Verdict};
 
 use crate::Event;
+use crate::config::Config;
 use crate::generation::Unmask;
 use crate::hardware::Hardware;
 use crate::memory::Access;
-use crate::pebs::{Buffer, Contents, Layout};
+use crate::pebs::{Buffer, Contents, Delivery, Layout};
 use crate::plan::Plan;
 use crate::probe::{Capabilities, Shared};
 use crate::registers::{Counter, Counters, STATUS_PEBS_BUFFER, msr, select};
+use crate::slot::Slot;
 
 /// Events with their plan.
 #[derive(Clone, Copy)]
@@ -37,77 +39,6 @@ impl<'a> Live<'a> {
     fn on(self, counter: Counter) -> Option<(usize, &'a Event)> {
         let index = self.plan.event(counter);
         Some((index, self.events.get(index)?))
-    }
-}
-
-/// One counter, and what the driver last saw in it.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(align(64))]
-struct Slot {
-    /// The value as last read or written: negative, until the counter overflows.
-    value: i64,
-    /// All the counter's bits.
-    mask: u64,
-    /// The most events that one load of the counter can cover.
-    longest_leg: i64,
-    /// Its event select, or its bits of `FIXED_CTR_CTRL`.
-    control: u64,
-    /// How far below zero PEBS reloads it.
-    reload: i64,
-    /// During a drain, how many records it has written.
-    records: u32,
-    rdpmc: u32,
-    count_msr: u32,
-    select_msr: u32,
-}
-
-impl Slot {
-    /// Adds what a counter without PEBS has counted to its event.
-    #[inline(always)]
-    fn fold(&mut self, hardware: &impl Hardware, event: &Event) {
-        let events = hardware.rdpmc(self.rdpmc).wrapping_sub(self.value as u64) & self.mask;
-        self.value = self.value.wrapping_add_unsigned(events);
-        event.add(events);
-    }
-
-    /// Makes the counter overflow at the end of the event's period, or of as much of it as fits.
-    #[inline(always)]
-    fn load(&mut self, hardware: &impl Hardware, event: &Event) {
-        let value = if event.period() != 0 {
-            -event.left().max(event.config().min_period).min(self.longest_leg)
-        } else if self.value < -(self.longest_leg >> 1) {
-            // Any value far from overflow serves an event that only counts.
-            return;
-        } else {
-            -self.longest_leg
-        };
-        if value != self.value {
-            self.value = value;
-            hardware.wrmsr(self.count_msr, value as u64 & self.mask);
-        }
-    }
-
-    /// Adds what a PEBS counter has counted to its event. It has been reloaded once for each record.
-    ///
-    /// A counter that finds no room for its record is not reloaded, and runs on from zero. Then it needs
-    /// loading again, and this returns how many samples it missed.
-    #[inline(always)]
-    fn fold_reloading(&mut self, hardware: &impl Hardware, event: &Event, full: bool) -> Option<u64> {
-        let sign = self.mask / 2 + 1;
-        let value = (hardware.rdpmc(self.rdpmc) ^ sign).wrapping_sub(sign) as i64;
-        let advance = value - core::mem::replace(&mut self.value, value);
-        let mut periods = i64::from(self.records);
-        if periods == 0 && advance < 0 {
-            // It was reloaded for a record that could not be read.
-            periods = 1;
-        }
-        event.add(periods.wrapping_mul(self.reload).wrapping_add(advance).max(0) as u64);
-        let period = event.period();
-        let stuck = value >= 0 && (full || value > self.reload) && (advance != 0 || periods != 0);
-        let missed = stuck.then(|| (value as u64).div_ceil(period.max(1)));
-        let ended = (periods as u64 + missed.unwrap_or(0)).wrapping_mul(period);
-        event.set_left(event.left().wrapping_add_unsigned(ended));
-        missed
     }
 }
 
@@ -140,15 +71,7 @@ impl State {
     pub(crate) fn new(found: &Capabilities, buffer: Option<Buffer>) -> Self {
         let mut slots = [Slot::default(); 64];
         for counter in found.counters.iter() {
-            let addresses = found.addresses(counter);
-            slots[counter.index()] = Slot {
-                mask: (1 << found.width(counter)) - 1,
-                longest_leg: found.longest_leg(counter),
-                rdpmc: counter.rdpmc_index(),
-                count_msr: addresses.count,
-                select_msr: addresses.select,
-                ..Slot::default()
-            };
+            slots[counter.index()] = Slot::new(found, counter);
         }
         Self {
             slots,
@@ -208,45 +131,67 @@ impl State {
     /// Programs `new` on counters that are settled, and starts them.
     #[inline]
     pub(crate) fn start(&mut self, hardware: &impl Hardware, found: &Capabilities, new: Live<'_>) {
+        (self.enabled, self.precise) = (0, Counters::NONE);
         (self.must_stop, self.reads_group) = (false, false);
-        let mut fixed_control = self.fixed_control;
-        let (mut plain, mut precise) = (Counters::NONE, Counters::NONE);
-        for (index, event) in new.events.iter().enumerate().filter(|(_, event)| !event.is_stopped()) {
-            let (counter, config) = (new.plan.counter(index), event.config());
-            let slot = &mut self.slots[counter.index()];
+        let fixed_control = self.fixed_control;
+        for (event, counter) in new.events.iter().zip(new.plan.counters()) {
+            if event.is_stopped() {
+                continue;
+            }
+            let (config, slot) = (event.config(), &mut self.slots[counter.index()]);
             slot.load(hardware, event);
-            let mut control = config.control[usize::from(counter.is_fixed())];
-            if let Some((Shared::Offcore0, value)) = config.parameter {
-                control = offcore_select(found, new.plan, control, value);
-            }
-            if slot.control != control && counter.is_fixed() {
-                let shift = 4 * counter.number();
-                fixed_control = fixed_control & !(slot.control << shift) | control << shift;
-                slot.control = control;
-            }
-            write_changed(hardware, slot.select_msr, &mut slot.control, control);
+            self.enabled |= slot.bit;
             self.must_stop |= config.counts_driver;
             self.reads_group |= event.reads_group();
             if config.precise.is_none() {
-                plain.0 |= counter.bit();
                 event.loaded(slot.rdpmc + 1, slot.value);
             } else {
-                precise.0 |= counter.bit();
-                event.loaded(0, slot.value);
+                self.precise.0 |= slot.bit;
+            }
+            if slot.control != config.control[usize::from(counter.is_fixed())] || config.parameter.is_some() {
+                self.select(hardware, found, new.plan, *counter, config);
             }
         }
-        (self.plain, self.precise, self.enabled) = (plain, precise, (plain | precise).0);
+        self.plain = Counters(self.enabled) - self.precise;
         if self.enabled == 0 {
             return;
         }
-        write_changed(hardware, msr::FIXED_CTR_CTRL, &mut self.fixed_control, fixed_control);
+        if self.fixed_control != fixed_control {
+            hardware.wrmsr(msr::FIXED_CTR_CTRL, self.fixed_control);
+        }
         if !new.plan.needs.is_empty() {
             self.start_shared(hardware, found, new.plan);
         }
-        if precise.0 | self.pebs_enable != 0 {
+        if self.precise.0 | self.pebs_enable != 0 {
             self.start_precise(hardware, found, new);
         }
         hardware.wrmsr(msr::GLOBAL_CTRL, self.enabled);
+    }
+
+    /// Tells `counter` what to count. Fixed counters share one register, which the caller writes.
+    #[inline(never)]
+    fn select(
+        &mut self,
+        hardware: &impl Hardware,
+        found: &Capabilities,
+        plan: &Plan,
+        counter: Counter,
+        config: &Config,
+    ) {
+        let slot = &mut self.slots[counter.index()];
+        let [mut control, fixed] = config.control;
+        if counter.is_fixed() {
+            let shift = 4 * counter.number();
+            self.fixed_control ^= (core::mem::replace(&mut slot.control, fixed) ^ fixed) << shift;
+            return;
+        }
+        if let Some((Shared::Offcore0, value)) = config.parameter
+            && plan.needs.value(Shared::Offcore0 as usize) != Some(value)
+            && let [_, twin] = found.generation().offcore.codes
+        {
+            control = control & !select::CODE | u64::from(*twin);
+        }
+        write_changed(hardware, slot.select_msr, &mut slot.control, control);
     }
 
     #[inline(never)]
@@ -286,6 +231,7 @@ impl State {
             if pebs.format == 3 && wanted.access == Access::TimedLoad {
                 enable |= counter.bit() << 32;
             }
+            event.loaded(0, slot.value);
             self.must_stop = true;
         }
         if layout != buffer.layout() {
@@ -425,12 +371,13 @@ impl State {
             let Some((index, event)) = live.on(counter) else { continue };
             let Some(wanted) = &event.config().precise else { continue };
             let slot = &mut self.slots[counter.index()];
-            let (mut rest, mut left) = (records.clone(), slot.records);
-            while let Some(record) = rest.next_for(counter) {
-                left = left.wrapping_sub(1);
-                let sample = buffer.sample(record, wanted, &mut self.regs);
-                undisturbed &= sink.record(index, &sample, left == 0) == Verdict::Continue;
-            }
+            let mut delivery =
+                Delivery { records: records.clone(), counter, due: slot.records, index, wanted };
+            undisturbed &= match buffer.is_simple(wanted) {
+                true => delivery.run::<true>(&mut self.regs, sink),
+                false => delivery.run::<false>(&mut self.regs, sink),
+            };
+            let rest = delivery.records;
             // Nothing says whose the unread records were, so the first event is told.
             if (wild || !rest.is_empty()) && self.precise.first() == Some(counter) {
                 sink.lost(index, buffer.unread(&rest).max(1));
@@ -460,16 +407,4 @@ fn write_changed(hardware: &impl Hardware, msr: u32, mirror: &mut u64, value: u6
         *mirror = value;
         hardware.wrmsr(msr, value);
     }
-}
-
-/// `control` with the code of whichever twin reads the offcore register that holds `value`.
-#[cold]
-fn offcore_select(found: &Capabilities, plan: &Plan, control: u64, value: u64) -> u64 {
-    let twin = usize::from(plan.needs.value(Shared::Offcore0 as usize) != Some(value));
-    found
-        .generation()
-        .offcore
-        .codes
-        .get(twin)
-        .map_or(control, |&code| control & !select::CODE | u64::from(code))
 }

@@ -1,0 +1,96 @@
+//! The arithmetic of one counter: from its value to its event's count, and from a period to its value.
+//!
+//! A counter is always loaded with a negative number and overflows at zero. A period too long for one load is
+//! covered in several legs, and an event that only counts takes the longest legs there are.
+
+use crate::Event;
+use crate::hardware::Hardware;
+use crate::probe::Capabilities;
+use crate::registers::Counter;
+
+/// One counter, and what the driver last saw in it.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(align(64))]
+pub struct Slot {
+    /// The value as last read or written: negative, until the counter overflows.
+    pub value: i64,
+    /// Its bit in `GLOBAL_CTRL`.
+    pub bit: u64,
+    /// All the counter's bits.
+    pub mask: u64,
+    /// The most events that one load of the counter can cover.
+    pub longest_leg: i64,
+    /// Its event select, or its bits of `FIXED_CTR_CTRL`.
+    pub control: u64,
+    /// How far below zero PEBS reloads it.
+    pub reload: i64,
+    /// During a drain, how many records it has written.
+    pub records: u32,
+    pub rdpmc: u32,
+    pub count_msr: u32,
+    pub select_msr: u32,
+}
+
+impl Slot {
+    /// A counter that has just been cleared.
+    pub fn new(found: &Capabilities, counter: Counter) -> Self {
+        let addresses = found.addresses(counter);
+        Self {
+            bit: counter.bit(),
+            mask: (1 << found.width(counter)) - 1,
+            longest_leg: found.longest_leg(counter),
+            rdpmc: counter.rdpmc_index(),
+            count_msr: addresses.count,
+            select_msr: addresses.select,
+            ..Self::default()
+        }
+    }
+
+    /// Adds what a counter without PEBS has counted to its event.
+    #[inline(always)]
+    pub fn fold(&mut self, hardware: &impl Hardware, event: &Event) {
+        let events = hardware.rdpmc(self.rdpmc).wrapping_sub(self.value as u64) & self.mask;
+        self.value = self.value.wrapping_add_unsigned(events);
+        event.add(events);
+    }
+
+    /// Makes the counter overflow at the end of the event's period, or of as much of it as fits.
+    #[inline(always)]
+    pub fn load(&mut self, hardware: &impl Hardware, event: &Event) {
+        let value = if event.period() != 0 {
+            -event.left().max(event.config().min_period).min(self.longest_leg)
+        } else if self.value < -(self.longest_leg >> 1) {
+            // Any value far from overflow serves an event that only counts.
+            return;
+        } else {
+            -self.longest_leg
+        };
+        if value != self.value {
+            self.value = value;
+            hardware.wrmsr(self.count_msr, value as u64 & self.mask);
+        }
+    }
+
+    /// Adds what a PEBS counter has counted to its event. It has been reloaded once for each record.
+    ///
+    /// A counter that finds no room for its record is not reloaded, and runs on from zero. Then it needs
+    /// loading again, and this returns how many samples it missed.
+    #[inline(always)]
+    pub fn fold_reloading(&mut self, hardware: &impl Hardware, event: &Event, full: bool) -> Option<u64> {
+        let sign = self.mask / 2 + 1;
+        let value = (hardware.rdpmc(self.rdpmc) ^ sign).wrapping_sub(sign) as i64;
+        let advance = value - core::mem::replace(&mut self.value, value);
+        let mut periods = i64::from(self.records);
+        if periods == 0 && advance < 0 {
+            // It was reloaded for a record that could not be read.
+            periods = 1;
+        }
+        event.add(periods.wrapping_mul(self.reload).wrapping_add(advance).max(0) as u64);
+        let period = event.period();
+        let stuck = value >= 0 && (full || value > self.reload) && (advance != 0 || periods != 0);
+        let missed = stuck.then(|| (value as u64).div_ceil(period.max(1)));
+        let ended = (periods as u64 + missed.unwrap_or(0)).wrapping_mul(period);
+        event.set_left(event.left().wrapping_add_unsigned(ended));
+        missed
+    }
+}
