@@ -115,6 +115,8 @@ fn with_symbol_table(mut elf: Vec<u8>, table: &str) -> Result<Vec<u8>> {
     elf.extend((table.len() as u64).to_le_bytes());
     elf.extend(table.as_bytes());
     let size = (elf.len() - offset) as u64;
+    // The loader refuses a segment that ends exactly where the file does.
+    elf.push(0);
     let (segment, _) =
         object::from_bytes_mut::<ProgramHeader64<LE>>(&mut elf[at..]).map_err(|()| "bad segment")?;
     if segment.p_memsz(LE) != 8 {

@@ -12,7 +12,9 @@ boot=$(dirname "$(readlink -f "$0")")
 cd "$boot/.."
 
 bare_cargo() {
-    CARGO_TARGET_X86_64_UNKNOWN_NONE_RUSTFLAGS="-Cforce-frame-pointers=yes -Crelocation-model=static -Ccode-model=kernel" \
+    local flags="-Cforce-frame-pointers=yes -Crelocation-model=static -Ccode-model=kernel"
+    # The perf of most distributions cannot demangle Rust's newer symbols.
+    CARGO_TARGET_X86_64_UNKNOWN_NONE_RUSTFLAGS="$flags -Zunstable-options -Csymbol-mangling-version=legacy" \
         "$CARGO" "$1" --target x86_64-unknown-none -Zbuild-std=core,alloc \
         -Zbuild-std-features=compiler-builtins-mem "${@:2}"
 }

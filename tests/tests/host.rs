@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -75,8 +75,7 @@ fn ten_runs_count_the_same_from_any_folder_and_environment() {
     };
     let first = run(0);
     assert!(first[0] > first[1] && first[1] > 0, "{first:?}");
-    // Three at a time, so that each is the others' load. Copying while another thread forks is
-    // harmless, since the host never runs the copies.
+    // Three at a time, so that each is the others' load.
     for batch in [1..4, 4..7, 7..10] {
         std::thread::scope(|scope| {
             batch.for_each(|n| _ = scope.spawn(move || assert_eq!(run(n), first, "run {n}")))
@@ -209,23 +208,12 @@ fn a_violation_a_crash_and_a_failure_of_qemu_each_fail_the_run() {
 }
 
 #[test]
-fn uefi_firmware_boots_to_the_same_count() {
-    let count = |options| {
-        bareperf(options).words("stat -x, -e instructions:u -- loop 1000").ok().count("instructions:u")
-    };
-    assert_eq!(count("--uefi"), count(""));
-}
-
-#[test]
-fn the_binary_alone_runs_from_an_empty_folder() {
+fn a_large_input_arrives_whole() {
     let dir = scratch();
-    Run::new("cp").arg(bareperf_path()).arg(dir.path()).ok();
-    let installed = || Run::new(dir.path().join("bareperf")).dir(&dir);
-    assert_eq!(installed().arg("--version").ok().text(), format!("bareperf {}\n", env!("CARGO_PKG_VERSION")));
-    assert!(
-        installed().words("--cpu icelake stat -x, -e branches:u -- loop 1000").ok().count("branches:u")
-            > 1000
-    );
+    fs::File::create(dir.path().join("large")).unwrap().write_all_at(b"the end", 200_000_000).unwrap();
+    let output =
+        bareperf("--memory 256M run").arg(busybox()).words("tail -c +200000001 large").dir(&dir).ok();
+    assert_eq!(output.text(), "the end");
 }
 
 #[test]

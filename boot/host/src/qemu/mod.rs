@@ -2,6 +2,7 @@
 
 mod arguments;
 mod cpu;
+mod output;
 mod process;
 
 use std::fs::File;

@@ -8,9 +8,9 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
@@ -20,9 +20,10 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use remote::{Connection, Controls};
-use rustix::fs::{FallocateFlags, MemfdFlags};
+use rustix::fs::MemfdFlags;
 use rustix::process::{Pid, Signal, kill_process};
 
+use super::output;
 use crate::{Error, note};
 
 /// How much unread output pauses the machine.
@@ -86,8 +87,7 @@ impl Running {
 
         let Streams { link_out, link_in: (_, link_in), log: (log, _) } = streams;
         let (output, gone) = (Arc::new(link_out), Arc::new(AtomicBool::new(false)));
-        let connection =
-            Connection::bulk(Tail { file: output.clone(), offset: 0, gone: gone.clone() }, link_in);
+        let connection = Connection::bulk(output::reader(output.clone(), gone.clone()), link_in);
         let (controls, pid) = (connection.controls(), Pid::from_child(&child));
         let (stop, stopped) = mpsc::channel();
         let brake = thread::spawn(move || {
@@ -157,7 +157,7 @@ fn lines(stream: PipeReader) -> impl Iterator<Item = String> {
     BufReader::new(stream)
         .split(b'\n')
         .map_while(Result::ok)
-        .map(|line| String::from_utf8_lossy(&line).trim_end().into())
+        .map(|line| String::from_utf8_lossy(&line).trim_end().replace('\x1b', "^["))
 }
 
 /// Passes on what QEMU and the plugin print, and returns the number of violations.
@@ -209,38 +209,4 @@ fn watch_log(stream: PipeReader, controls: &Controls, verbose: bool) -> Log {
         log.last_lines.push_back(line);
     }
     log
-}
-
-/// Reads a growing file until its writer has gone, and frees what it has read.
-struct Tail {
-    file: Arc<File>,
-    offset: u64,
-    gone: Arc<AtomicBool>,
-}
-
-impl Read for Tail {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        const STEP: u64 = 1 << 20;
-        let mut pause = Duration::from_micros(100);
-        loop {
-            // Asked before the read, so that the writer's last bytes are not missed.
-            let gone = self.gone.load(Ordering::Acquire);
-            let length = self.file.read_at(buffer, self.offset)?;
-            if length > 0 || gone {
-                let start = self.offset / STEP * STEP;
-                self.offset += length as u64;
-                if self.offset >= start + STEP {
-                    rustix::fs::fallocate(
-                        &self.file,
-                        FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-                        start,
-                        STEP,
-                    )?;
-                }
-                return Ok(length);
-            }
-            thread::sleep(pause);
-            pause = (pause * 2).min(Duration::from_millis(8));
-        }
-    }
 }

@@ -74,6 +74,9 @@ pub fn stage(
         orders.outputs.extend(command.output().map(|output| (output.into(), output.into())));
     }
     for path in get {
+        if Path::new(path).is_dir() {
+            programs.tree.put(path, Source::Directory);
+        }
         orders.get.push((programs.tree.make_room(path), path.into()));
     }
 
