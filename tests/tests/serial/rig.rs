@@ -91,11 +91,14 @@ impl Server {
     pub fn boot(script: &str) -> Self {
         let folder = scratch();
         fs::write(folder.path().join("script"), format!("{script}jobs\n")).unwrap();
-        bareperf("image -o image --console COM2,115200 --script script").dir(&folder).ok();
+        bareperf("image -o image --results 0 --console COM2,115200 --script script").dir(&folder).ok();
         let mut qemu = qemu()
             .command()
             .args("-nodefaults -no-reboot -machine q35 -m 256 -display none -vga std -accel tcg".split(' '))
-            .args("-drive format=raw,file=image -serial null -serial stdio -icount shift=0".split(' '))
+            .args(
+                "-drive if=virtio,format=raw,file=image -serial null -serial stdio -icount shift=0,sleep=off"
+                    .split(' '),
+            )
             .args(["-cpu", &vpmu::Profile::Icelake.qemu_cpu(), "-plugin"])
             .arg(format!("file={},profile=icelake", plugin().display()))
             .current_dir(&folder)
