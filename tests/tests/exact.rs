@@ -54,6 +54,33 @@ fn a_loop_of_n_rounds_counts_3n_instructions_n_branches_and_n_loads() {
     }
 }
 
+/// For records with registers the plugin stops at each instruction. Otherwise it works the instruction out later.
+#[test]
+fn precise_samples_fall_on_the_very_instruction() {
+    let (folder, program) = (scratch(), compile("sampled.c", &["-static"]));
+    let [stepped, replayed] = ["--intr-regs=AX", ""].map(|registers| {
+        let record = bareperf(&format!("--cpu icelake record {registers} -e instructions:upp -c 30001 --"));
+        let addresses = record.arg(&program).arg("300000").dir(&folder).ok().text();
+        let load = u64::from_str_radix(addresses.split_whitespace().nth(1).unwrap(), 16).unwrap();
+        let samples = perf("script -i perf.data -F ip").dir(&folder).ok().text();
+        samples
+            .lines()
+            .map(|ip| u64::from_str_radix(ip.trim(), 16).unwrap().wrapping_sub(load))
+            .collect::<Vec<_>>()
+    });
+    assert_eq!(stepped, replayed);
+    // The period is one more than a multiple of the loop, so each sample moves on by one instruction.
+    let next = |offset| match offset {
+        0 => 7,
+        7 => 10,
+        _ => 0,
+    };
+    assert!(
+        stepped.len() >= 29 && stepped[1..29].windows(2).all(|pair| pair[1] == next(pair[0])),
+        "{stepped:?}"
+    );
+}
+
 #[test]
 fn samples_are_the_count_divided_by_the_period() {
     let folder = scratch();

@@ -79,7 +79,8 @@ fn judge(booted: &Booted, profile: Profile, announcement: &str, pmu_name: &str) 
     assert!(booted.log.contains(&format!("Performance Events: {announcement}")), "{}", booted.log);
     // These come from QEMU's firmware and from the harness. The last is the end of the announcement, which
     // loses its level where Linux interrupts it to say that KVM has no top-down events.
-    let expected = ["ACPI: IRQ", "mtrr: your CPUs", "Dynamic interrupt throttling disabled", "Intel PMU driver."];
+    let expected =
+        ["ACPI: IRQ", "mtrr: your CPUs", "Dynamic interrupt throttling disabled", "Intel PMU driver."];
     let is_warning = |line: &&str| line.get(..3).is_some_and(|level| ("<0>"..="<4>").contains(&level));
     let warnings =
         booted.log.lines().filter(is_warning).filter(|line| !expected.iter().any(|part| line.contains(part)));

@@ -71,6 +71,7 @@ const RELOAD_VALUES: u64 = 0x40;
 const MEMORY_GROUP: u64 = 1 << 0;
 const REGISTER_GROUP: u64 = 1 << 1;
 const XMM_GROUP: u64 = 1 << 2;
+pub(crate) const REGISTER_GROUPS: u64 = REGISTER_GROUP | XMM_GROUP;
 const LBR_GROUP: u64 = 1 << 3;
 const COUNTER_GROUP: u64 = 1 << 4;
 

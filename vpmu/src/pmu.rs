@@ -7,6 +7,7 @@ use std::cell::Cell;
 
 use crate::catalog::{self, EXACT, Extra, Fidelity};
 use crate::event::{Signal, bits};
+use crate::pebs::REGISTER_GROUPS;
 use crate::profile::{Core, FIXED, Shape};
 use crate::{Event, Machine, Options, Profile, Ring, Tally, Violation, placement, sim};
 
@@ -213,17 +214,22 @@ impl Pmu {
     }
 
     /// Whether a running counter writes PEBS records, which need to know the very instruction.
-    pub fn needs_precision(&self) -> bool {
+    pub fn writes_records(&self) -> bool {
         self.running() & self.pebs() != 0
+    }
+
+    /// Whether a running counter's records hold more than can be worked out after their instruction's block.
+    pub fn needs_stepping(&self) -> bool {
+        let has_registers = self.shape.pebs_format < 4 || self.pebs_data & REGISTER_GROUPS != 0;
+        self.writes_records() && (has_registers || self.needs_simulation())
     }
 
     /// Whether a running counter counts a simulated event, or records the data source of accesses.
     pub fn needs_simulation(&self) -> bool {
         const FREE: Signal = Signal::of(&[Event::Instructions, Event::Branches, Event::ReferenceCycles]);
         bits(self.running()).any(|index| {
-            let signal = self.counters[index].signal;
-            let is_free = signal.meets(if self.pebs() >> index & 1 != 0 { FREE } else { EXACT });
-            signal != Signal::default() && !is_free && !signal.meets(FREE)
+            let (signal, has_pebs) = (self.counters[index].signal, self.pebs() >> index & 1 != 0);
+            signal != Signal::default() && !signal.meets(FREE) && (has_pebs || !signal.meets(EXACT))
         })
     }
 

@@ -48,7 +48,7 @@ impl Profile {
 
     /// The value of QEMU's `-cpu` that goes with the plugin.
     ///
-    /// Every profile has the same instruction set, so a program takes the same paths on all of them. ERMS is
+    /// Every profile has the same instruction set, so a program picks the same routines on all. ERMS is
     /// left out: it steers C libraries to `rep movsb`, which under `-icount` takes a tick for every byte.
     pub fn qemu_cpu(self) -> String {
         let (model, stepping) = self.model_and_stepping();

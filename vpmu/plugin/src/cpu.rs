@@ -130,6 +130,7 @@ impl Cpu {
                 || self.has_faulted(instruction, address);
             is_unfinished && board.instructions() >= (len - position) as u64
         });
+        self.replay(board, block, stop.unwrap_or(len));
         match stop {
             Some(position) => board.counts -= block.instructions[position].ahead,
             None => self.aftermath(block.last().kind),
@@ -138,15 +139,11 @@ impl Cpu {
             simulation.interrupt(stop.is_none().then_some(address), &mut self.stalls);
         }
         let is_string = |position: usize| matches!(block.instructions[position].kind, Kind::Repeat { .. });
-        let latest =
-            stop.map_or(
-                len - 1,
-                |position| if is_string(position) { position } else { position.saturating_sub(1) },
-            );
+        let latest = stop.filter(|&stop| is_string(stop)).unwrap_or(stop.unwrap_or(len).saturating_sub(1));
         // A PEBS record needs the instruction's page. Without it, stalls are left for the next instruction.
         let page = self.page.take();
         let ip = page.unwrap_or(block.address & !0xFFF) | u64::from(block.instructions[latest].offset);
-        self.settle(board, 0, page.is_some() || !self.pmu.needs_precision(), Some(ip), next);
+        self.settle(board, 0, page.is_some() || !self.pmu.writes_records(), Some(ip), next);
         if block.last().kind == Kind::FarTransfer && next == Next::Block {
             self.follow_ring();
         }
@@ -174,17 +171,21 @@ impl Cpu {
 
     /// Tells the model of everything before this instruction of the current block.
     pub fn settle_before(&mut self, board: &mut Board, position: usize) {
-        // At position 0 with instructions untold, nothing can be due: the entry would have called the plugin.
         let Some(block) = board.block else { return };
-        let (previous, current) =
-            (&block.instructions[position.saturating_sub(1)], &block.instructions[position]);
-        self.settle(
-            board,
-            current.ahead,
-            position > 0,
-            None,
-            Next::Within { from: previous.offset, to: current.offset },
-        );
+        self.replay(board, block, position);
+        // At position 0 nothing can be due, or the block's entry would have called the plugin.
+        let [from, to] = [position.saturating_sub(1), position].map(|at| block.instructions[at].offset);
+        self.settle(board, block.instructions[position].ahead, position > 0, None, Next::Within { from, to });
+    }
+
+    /// In a watched block that has run up to `end` unobserved, tells the model of all but the latest instruction,
+    /// one by one, so that a PEBS record names the right one.
+    fn replay(&mut self, board: &mut Board, block: &Block, end: usize) {
+        let Some(page) = self.page else { return };
+        let first = block.instructions.len().saturating_sub(board.instructions() as usize);
+        for pair in block.instructions.get(first..end).unwrap_or_default().windows(2) {
+            self.settle(board, pair[1].ahead, true, Some(page | u64::from(pair[0].offset)), Next::Block);
+        }
     }
 
     fn settle(&mut self, board: &mut Board, ahead: u64, with_stalls: bool, ip: Option<u64>, next: Next) {
@@ -242,7 +243,7 @@ impl Cpu {
         let nearest = interrupts.map(|at| at.saturating_sub(self.retired)).fold(headroom, u64::min);
         board.allow(nearest.saturating_sub(1));
         board.watch = u64::from(nearest <= left);
-        self.page = (nearest <= left && self.pmu.needs_precision()).then(|| RIP.get() & !0xFFF);
+        self.page = (nearest <= left && self.pmu.writes_records()).then(|| RIP.get() & !0xFFF);
     }
 
     pub fn string_element(&mut self, board: &mut Board, instruction: &Instruction) {

@@ -1,7 +1,7 @@
 //! Where QEMU calls the plugin: installation, the instrumentation of each block, and the callbacks.
 //!
-//! A run starts with the cheapest instrumentation. When the guest first programs PEBS or a simulated event, all
-//! code is translated again with the hooks that those need.
+//! A run starts with the cheapest instrumentation. When the guest first asks for registers in PEBS records or
+//! for a simulated event, all code is translated again with the hooks that those need.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
@@ -33,7 +33,7 @@ unsafe impl Send for Plugin {}
 
 static PLUGIN: OnceLock<Plugin> = OnceLock::new();
 /// Every instruction can call the plugin, and not only the last of a block.
-static PRECISE: AtomicBool = AtomicBool::new(false);
+static STEPPED: AtomicBool = AtomicBool::new(false);
 /// Every block and memory access calls the plugin.
 static SIMULATED: AtomicBool = AtomicBool::new(false);
 
@@ -99,7 +99,7 @@ extern "C" fn register(_: Data) {
 /// Has all code translated again if the PMU needs more hooks. This CPU runs no further block before that.
 fn upgrade(pmu: &vpmu::Pmu) {
     let newly = |flag: &AtomicBool, needed: bool| needed && !flag.swap(true, Relaxed);
-    if newly(&PRECISE, pmu.needs_precision()) | newly(&SIMULATED, pmu.needs_simulation()) {
+    if newly(&STEPPED, pmu.needs_stepping()) | newly(&SIMULATED, pmu.needs_simulation()) {
         // SAFETY: the id is ours. QEMU drops every callback and translation, and then calls `register`.
         unsafe { qemu_plugin_reset(plugin().id, register, ptr::null()) }
     }
@@ -130,7 +130,7 @@ extern "C" fn translate(handle: Handle, _: Data) {
 unsafe fn instrument(handle: Handle, handles: &[Handle], block: &'static Block) {
     let word = |offset| Word { scoreboard: plugin().scoreboard, offset };
     let (counts, watch) = (word(offset_of!(Board, counts)), word(offset_of!(Board, watch)));
-    let (precise, simulated) = (PRECISE.load(Relaxed), SIMULATED.load(Relaxed));
+    let (stepped, simulated) = (STEPPED.load(Relaxed), SIMULATED.load(Relaxed));
     let (len, last, data) = (handles.len(), block.last(), ptr::from_ref(block).cast());
     // Only a memory access makes QEMU leave a block without a trap.
     let may_abort = block.instructions[..len - 1].iter().any(|one| one.loads || one.stores);
@@ -165,7 +165,7 @@ unsafe fn instrument(handle: Handle, handles: &[Handle], block: &'static Block) 
             let position = ptr::without_provenance(index);
             if index > 0 && block.instructions[index - 1].kind.has_aftermath() {
                 qemu_plugin_register_vcpu_insn_exec_cb(handle, on_step, REGISTERS, position);
-            } else if index > 0 && (precise || index == len - 1) {
+            } else if index > 0 && (stepped || index == len - 1) {
                 qemu_plugin_register_vcpu_insn_exec_cond_cb(
                     handle, on_step, REGISTERS, NOT_EQUAL, watch, 0, position,
                 );

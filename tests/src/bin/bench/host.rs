@@ -66,7 +66,7 @@ pub fn emulator(report: &mut Report) {
             ("record -e instructions -c 100003", 2.0),
             ("record -e instructions:pp -c 100003", 2.0),
             ("stat -e cycles,cache-misses,branch-misses", 8.0),
-            ("record -d -e mem-loads:pp -c 1009", 8.0),
+            ("record -d -e mem-loads:pp -c 10007", 8.0),
         ] {
             let seconds = time(&|| bareperf("--cpu icelake"), command);
             let figures = [
