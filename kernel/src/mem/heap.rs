@@ -1,7 +1,8 @@
 //! The global allocator.
 //!
 //! Blocks smaller than a page come from one arena. Larger ones, and small ones once the arena is
-//! full, are whole frames, so they are page-aligned and physically contiguous.
+//! full, are whole frames, so they are page-aligned and physically contiguous. The arena's search
+//! slows as it fragments, so freed blocks wait in a list for their size unless it is running out.
 #![allow(unsafe_code)]
 
 use super::{PAGE, direct, frames, physical};
@@ -12,24 +13,78 @@ use linked_list_allocator::Heap;
 
 /// A block this large is never essential to the kernel, so it may not come from the reserve.
 const BULK_FRAMES: u64 = 256;
+/// Small blocks have a multiple of this size, and at least this alignment.
+const GRAIN: usize = 64;
+const SIZES: usize = PAGE as usize / GRAIN;
 
-struct Allocator(IrqLock<Heap>);
+struct Arena {
+    heap: Heap,
+    /// For each size in grains, a list of free blocks that `heap` counts as used. Each holds the
+    /// address of the next, and 0 ends the list.
+    spares: [usize; SIZES],
+    spare_bytes: usize,
+}
+
+struct Allocator(IrqLock<Arena>);
 
 #[global_allocator]
-static HEAP: Allocator = Allocator(IrqLock::new("heap", Heap::empty()));
+static HEAP: Allocator =
+    Allocator(IrqLock::new("heap", Arena { heap: Heap::empty(), spares: [0; SIZES], spare_bytes: 0 }));
 
 fn frame_count(bytes: usize) -> u64 {
     (bytes as u64).div_ceil(PAGE)
 }
 
-// SAFETY: each block comes from the arena or from the frame allocator, with the size and
+/// The layout of the arena's block for `layout`, if that is small enough to have one.
+#[inline]
+fn small(layout: Layout) -> Option<Layout> {
+    let size = layout.size().next_multiple_of(GRAIN);
+    (size < PAGE as usize && layout.align() <= GRAIN).then(|| Layout::from_size_align(size, GRAIN).ok())?
+}
+
+impl Arena {
+    #[inline]
+    fn take(&mut self, block: Layout) -> Option<*mut u8> {
+        let first = &mut self.spares[block.size() / GRAIN];
+        if *first == 0 {
+            return self.heap.allocate_first_fit(block).ok().map(NonNull::as_ptr);
+        }
+        let start = ptr::with_exposed_provenance_mut::<usize>(*first);
+        // SAFETY: `give_back` wrote the link there, and nobody has had the block since.
+        *first = unsafe { start.read() };
+        self.spare_bytes -= block.size();
+        Some(start.cast())
+    }
+
+    /// Returns false if the block is not the arena's.
+    ///
+    /// # Safety
+    /// It was allocated for `block`, and is no longer used.
+    #[inline]
+    unsafe fn give_back(&mut self, start: *mut u8, block: Layout) -> bool {
+        if !(self.heap.bottom()..self.heap.top()).contains(&start) {
+            return false;
+        }
+        let first = &mut self.spares[block.size() / GRAIN];
+        // SAFETY: it lies in the arena, so it came from `take` and has that layout.
+        unsafe {
+            if self.heap.free() < self.heap.size() / 4 {
+                self.heap.deallocate(NonNull::new_unchecked(start), block);
+            } else {
+                start.cast::<usize>().write(core::mem::replace(first, start.expose_provenance()));
+                self.spare_bytes += block.size();
+            }
+        }
+        true
+    }
+}
+
+// SAFETY: each block comes from the arena or from the frame allocator, with at least the size and
 // alignment asked for, and goes back to the one whose range holds it.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        if layout.size() < PAGE as usize
-            && let Ok(block) = self.0.with(|arena| arena.allocate_first_fit(layout))
-        {
-            return block.as_ptr();
+        if let Some(start) = small(layout).and_then(|block| self.0.with(|arena| arena.take(block))) {
+            return start;
         }
         let count = frame_count(layout.size());
         if count >= BULK_FRAMES && frames::spare() < count {
@@ -38,25 +93,23 @@ unsafe impl GlobalAlloc for Allocator {
         frames::allocate(count, frame_count(layout.align())).map_or(ptr::null_mut(), direct)
     }
 
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller got `block` from `alloc` with this layout, and is done with it.
-        self.0.with(|arena| unsafe {
-            if (arena.bottom()..arena.top()).contains(&block) {
-                arena.deallocate(NonNull::new_unchecked(block), layout);
-            } else {
-                frames::free(physical(block), frame_count(layout.size()));
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        // SAFETY: the caller got `start` from `alloc` with this layout, and is done with it.
+        unsafe {
+            if !small(layout).is_some_and(|block| self.0.with(|arena| arena.give_back(start, block))) {
+                frames::free(physical(start), frame_count(layout.size()));
             }
-        });
+        }
     }
 }
 
 pub(super) fn init() {
-    let count = (frames::usage().0 / 32).clamp(1024, 16384);
-    let arena = frames::allocate(count, 1).expect("no memory for the heap");
+    let count = (frames::usage().0 / 32).max(1024);
+    let start = frames::allocate(count, 1).expect("no memory for the heap");
     // SAFETY: the frames are ours for good, and this runs once.
-    HEAP.0.with(|heap| unsafe { heap.init(direct(arena), (count * PAGE) as usize) });
+    HEAP.0.with(|arena| unsafe { arena.heap.init(direct(start), (count * PAGE) as usize) });
 }
 
 pub(super) fn free_bytes() -> u64 {
-    HEAP.0.with(|arena| arena.free() as u64)
+    HEAP.0.with(|arena| (arena.heap.free() + arena.spare_bytes) as u64)
 }

@@ -48,7 +48,8 @@ extern "C" fn main(start: *mut Start) -> ! {
 pub fn spawn(work: impl FnOnce(&mut Running) + Send + 'static) -> Result<(), OutOfMemory> {
     let identity = Identity::new().ok_or(OutOfMemory)?;
     let (task, first_cpu) = (Some(identity.0.clone()), CpuSet::from_iter([0]));
-    Thread::new::<Start>(task, Kind::Console, first_cpu, Root::kernel(), (Box::new(work), identity), main)?.start();
+    Thread::new::<Start>(task, Kind::Console, first_cpu, Root::kernel(), (Box::new(work), identity), main)?
+        .start();
     Ok(())
 }
 

@@ -12,8 +12,8 @@ use alloc::task::Wake;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 use linux::kernel::CpuSet;
-use perf::trace::Text;
 use perf::Task;
+use perf::trace::Text;
 
 /// On a CPU or in a queue, and not woken since it last parked.
 pub(super) const AWAKE: u8 = 0;

@@ -2,7 +2,9 @@
 //!
 //! A test returns a few words on what it saw, or why it stopped. What the machine lacks is a skip.
 
+mod counters;
 mod events;
+mod pebs;
 mod puppet;
 mod stacks;
 mod sweep;
@@ -103,7 +105,9 @@ impl Recorder {
 }
 
 pub fn all() -> impl Iterator<Item = &'static Test> {
-    [events::TESTS, traps::TESTS, sweep::TESTS, stacks::TESTS].into_iter().flatten()
+    [counters::TESTS, pebs::TESTS, events::TESTS, traps::TESTS, sweep::TESTS, stacks::TESTS]
+        .into_iter()
+        .flatten()
 }
 
 pub fn run(name: &str, context: &mut Context) -> Verdict {

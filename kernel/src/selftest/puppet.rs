@@ -29,6 +29,7 @@ core::arch::global_asm!(
 unsafe extern "C" {
     safe static puppet_start: u8;
     safe static puppet_end: u8;
+    safe static puppet_done: u64;
     safe static puppet_returns: [u64; 3];
 }
 
@@ -90,6 +91,11 @@ impl Puppet {
     /// The return addresses on its stack, innermost first.
     pub fn return_addresses() -> [u64; 3] {
         puppet_returns
+    }
+
+    /// The first instruction after a sleep or a fault.
+    pub fn done_address() -> u64 {
+        puppet_done
     }
 
     /// Starts one on the console's CPU, and has it touch all its pages.

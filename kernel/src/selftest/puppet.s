@@ -1,7 +1,7 @@
 // A whole ELF executable that does what each byte of its standard input says; see puppet.rs.
 // It reads them from three calls deep, and the outermost frame links to an unmapped page.
 .pushsection .rodata.puppet, "a"
-.global puppet_start, puppet_end, puppet_returns
+.global puppet_start, puppet_end, puppet_returns, puppet_done
 puppet_start:
     .ascii "\177ELF\2\1\1"
     .skip 9
@@ -28,7 +28,7 @@ puppet_start:
 1:  push %rbp
     mov %rsp, %rbp
 .endr
-    push $1000                          // a timespec of one microsecond
+    push $20000                         // a timespec of 20 microseconds
     push $0
     push $0                             // the order
 
@@ -59,13 +59,14 @@ puppet_start:
     cmp ${FAULT}, %eax
     jne .Lnext
 
-    lea -8192(%rsp), %rdi               // madvise(page, 4096, MADV_DONTNEED), then touch it
+    movb $1, -8192(%rsp)
+.Ldone:
+    lea -8192(%rsp), %rdi               // madvise(page, 4096, MADV_DONTNEED), so that it faults again
     and $-4096, %rdi
     mov $4096, %esi
     mov $4, %edx
     mov $28, %eax
     syscall
-    movb $1, (%rdi)
     jmp .Lnext
 
 .Lsleep:
@@ -73,7 +74,7 @@ puppet_start:
     xor %esi, %esi
     mov $35, %eax
     syscall
-    jmp .Lnext
+    jmp .Ldone
 
 .Lspin:
     mov ${SPIN_INSTRUCTIONS} / 2, %ecx
@@ -86,6 +87,8 @@ puppet_start:
 puppet_end:
 
 .balign 8
+puppet_done:
+    .quad {BASE} + .Ldone - puppet_start
 puppet_returns:
 .irp depth, 3, 2, 1
     .quad {BASE} + .Lreturn\depth - puppet_start

@@ -36,8 +36,9 @@ const FIELDS: SampleType = SampleType::IP
 /// What the puppet does in each round, and what that must leave in the ring.
 struct Path {
     name: &'static str,
-    /// Runs in the puppet's thread, just after the NMI is armed.
-    act: fn(&Rig) -> Order,
+    /// Runs in the puppet's thread, just after the NMI is armed. It is the whole path, unless it
+    /// gives an order.
+    act: fn(&Rig) -> Option<Order>,
     /// A tracepoint that writes to the same ring, and its hits in each round.
     traced: Option<(&'static Tracepoint, usize)>,
     /// Whether a large-PEBS event runs too.
@@ -45,40 +46,46 @@ struct Path {
 }
 
 const PLAIN: Path =
-    Path { name: "system call exit and entry", act: |_| Order::Nothing, traced: None, pebs: false };
+    Path { name: "system call exit and entry", act: |_| Some(Order::Nothing), traced: None, pebs: false };
 
 const PATHS: [Path; 7] = [
     PLAIN,
     Path {
         name: "#PF entry from ring 0, ring reserve and commit",
-        act: |_| recover::read_word(UNMAPPED).map_or(Order::Nothing, |_| Order::Spin),
+        act: |_| recover::read_word(UNMAPPED).and(None),
         traced: Some((PageFaultKernel::TRACEPOINT, 1)),
         ..PLAIN
     },
     Path {
         name: "#PF entry from ring 3",
-        act: |_| Order::Fault,
+        act: |_| Some(Order::Fault),
         traced: Some((PageFaultUser::TRACEPOINT, 1)),
         ..PLAIN
     },
-    Path { name: "context switch", act: |_| Order::Sleep, ..PLAIN },
+    Path { name: "context switch", act: |_| Some(Order::Sleep), ..PLAIN },
     Path { name: "reprogramming", act: reprogram, ..PLAIN },
     Path { name: "PEBS drain", act: reprogram, pebs: true, ..PLAIN },
     Path {
         name: "the NMI handler",
         act: |_| {
             apic::send_nmi(cpu::this().apic_id);
-            Order::Nothing
+            None
         },
         traced: Some((NmiHandler::TRACEPOINT, 2)),
         ..PLAIN
     },
 ];
 
-fn reprogram(rig: &Rig) -> Order {
+/// Returns whether the NMI had yet to be sent, which means that the sweep has passed the path's end.
+fn cancel_nmi() -> bool {
+    // SAFETY: this only cancels the NMI.
+    recover::read_msr(NMI_ON_DEMAND) == Some(1) && unsafe { recover::write_msr(NMI_ON_DEMAND, 0) }
+}
+
+fn reprogram(rig: &Rig) -> Option<Order> {
     rig.spare.enable(Scope::Event);
     rig.spare.disable(Scope::Event);
-    Order::Nothing
+    None
 }
 
 /// The events of one sweep, and what it has seen.
@@ -144,23 +151,23 @@ impl Rig {
 
     /// Checks the round that has just ended, and starts the next.
     fn next_round(&mut self) -> Result<Option<Order>, Stop> {
-        let still_armed = recover::read_msr(NMI_ON_DEMAND) == Some(1);
-        // SAFETY: this only cancels the NMI.
-        unsafe { recover::write_msr(NMI_ON_DEMAND, 0) };
-        // An NMI that came just after the register was read belongs to no round.
-        if still_armed {
+        if cancel_nmi() || self.last_ip == Puppet::done_address() {
             return Ok(None);
         }
         if self.delay > 0 {
             self.check_ring()?;
         }
         self.check_counts()?;
-        self.sampler.drain()?;
+        if self.delay == 0 {
+            self.sampler.drain()?;
+        }
         self.delay += 1;
         // SAFETY: this only asks for an NMI, which the kernel must survive anywhere.
         let armed = unsafe { recover::write_msr(NMI_ON_DEMAND, ARM | WITH_OVERFLOW | self.delay) };
         require!(armed, "the sampling counter is not running");
-        Ok(Some((self.path.act)(self)))
+        let order = (self.path.act)(self);
+        let ended_here = order.is_none() && cancel_nmi();
+        Ok((!ended_here).then(|| order.unwrap_or(Order::Nothing)))
     }
 
     fn check_ring(&mut self) -> Result<(), Stop> {
@@ -172,7 +179,7 @@ impl Rig {
                 return Err(Stop::Failed(format!("a stray record: {record:?}")));
             };
             if sample.id.id != id {
-                hits += usize::from(is_the_paths_own(&sample, traced));
+                hits += usize::from(is_the_paths_own(&sample));
                 continue;
             }
             samples += 1;
@@ -221,9 +228,9 @@ impl Rig {
 
 /// The faults of a stack walk hit the #PF tracepoint too. The path's own must still show its
 /// address, which CR2 had to keep through the NMI.
-fn is_the_paths_own(sample: &Sample, traced: Option<(&Tracepoint, usize)>) -> bool {
-    let fields = traced.and_then(|(tracepoint, _)| tracepoint.render(sample.raw)).unwrap_or_default();
-    !fields.contains(&format!("address={:#x} ", Puppet::BAD_LINK))
+fn is_the_paths_own(sample: &Sample) -> bool {
+    let address = PageFaultKernel::TRACEPOINT.fields()[0].offset;
+    !sample.raw.get(address..).is_some_and(|raw| raw.starts_with(&Puppet::BAD_LINK.to_le_bytes()))
 }
 
 fn sweep(context: &mut Context, path: &'static Path) -> Result<u64, Stop> {
