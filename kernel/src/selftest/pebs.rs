@@ -284,8 +284,11 @@ fn page_size_walk(context: &mut Context) -> Result<String, Stop> {
         // SAFETY: each address is mapped, and reading the APIC's version has no effect.
         unsafe { known_loop(4 * PERIOD, core::ptr::with_exposed_provenance(address as usize), 0) };
         let samples = recorder.samples()?;
-        let sizes: Vec<u64> =
-            samples.iter().filter(|s| s.addr == address).map(|s| s.data_page_size).collect();
+        let sizes: Vec<u64> = samples
+            .iter()
+            .filter(|s| is_the_load(s) && s.addr == address)
+            .map(|s| s.data_page_size)
+            .collect();
         require!(
             !sizes.is_empty() && sizes.iter().all(|&got| got == size),
             "{address:#x} gave {sizes:?}, not {size}"
