@@ -159,6 +159,25 @@ fn a_hung_machine_times_out_and_keeps_the_old_profile() {
 }
 
 #[test]
+fn a_machine_that_nothing_can_wake_ends_the_run_without_a_timeout() {
+    bareperf("run").arg(compile("deadlock.c", &["-static"])).fails("the machine has hung");
+}
+
+#[test]
+fn the_machines_clock_stands_still_while_it_waits_for_input() {
+    let elapsed = |delay| {
+        let mut session =
+            bareperf("stat -e task-clock --").arg(busybox()).args(["sh", "-c", "echo up; read line"]).spawn();
+        session.expect("up\n");
+        std::thread::sleep(Duration::from_millis(delay));
+        session.send("line\n");
+        let report = session.finish().stderr;
+        report.lines().find(|line| line.contains("time elapsed")).expect(&report).to_string()
+    };
+    assert_eq!(elapsed(100), elapsed(1500));
+}
+
+#[test]
 fn a_reset_is_a_failure_and_leaves_no_partial_profile() {
     let dir = scratch();
     let at = dir.path().display();

@@ -27,8 +27,9 @@ pub fn arguments(
 ) -> Vec<OsString> {
     let mut line: Vec<OsString> = ["-nodefaults", "-no-user-config", "-no-reboot"].map(Into::into).into();
     let mut add = |option: &str, value: OsString| line.extend([option.into(), value]);
-    // The BIOS would spend a second on the empty disk ports.
-    add("-machine", "q35,sata=off".into());
+    // The BIOS would spend a second on the empty disk ports, and leave the PIT ticking. An idle
+    // machine's clock would then race from tick to tick, on a whole host core.
+    add("-machine", "q35,sata=off,pit=off".into());
     add("-display", "none".into());
     add("-m", format!("{}M", machine.memory >> 20).into());
 

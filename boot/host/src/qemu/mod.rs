@@ -4,6 +4,7 @@ mod arguments;
 mod cpu;
 mod output;
 mod process;
+mod watch;
 
 use std::fs::File;
 use std::path::Path;
@@ -57,7 +58,9 @@ pub fn boot(
     if machine.verbose {
         note(format_args!("{command:?}"));
     }
-    Running::start(command, streams, machine.verbose).map_err(Error::Start)
+    // The user's arguments may stop the machine on purpose, as for a debugger.
+    let idle_is_hang = orders.settings.repeatable && machine.qemu_arg.is_empty();
+    Running::start(command, streams, idle_is_hang, machine.verbose).map_err(Error::Start)
 }
 
 fn bundle(orders: &Orders) -> Result<File, Error> {

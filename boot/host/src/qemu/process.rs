@@ -10,24 +10,21 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use remote::{Connection, Controls};
 use rustix::fs::MemfdFlags;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::output;
+use super::watch::Watch;
 use crate::{Error, note};
 
-/// How much unread output pauses the machine.
-const BACKLOG: u64 = 32 << 20;
 const VIOLATIONS_SHOWN: usize = 10;
 const LOG_LINES_SHOWN: usize = 10;
 
@@ -70,15 +67,19 @@ impl Streams {
 
 pub struct Running {
     child: Child,
-    /// Dropping the sender stops the thread.
-    brake: (Sender<()>, JoinHandle<()>),
+    watch: Watch,
     violations: JoinHandle<usize>,
     log: JoinHandle<Log>,
 }
 
 impl Running {
     /// Must be called on the main thread, since QEMU ends when the thread that started it does.
-    pub fn start(mut command: Command, streams: Streams, verbose: bool) -> io::Result<(Self, Connection)> {
+    pub fn start(
+        mut command: Command,
+        streams: Streams,
+        idle_is_hang: bool,
+        verbose: bool,
+    ) -> io::Result<(Self, Connection)> {
         let (messages, message_end) = io::pipe()?;
         // In a group of its own, so that Ctrl-C is for the program and not for QEMU.
         command.stdin(Stdio::null()).stdout(message_end.try_clone()?).stderr(message_end).process_group(0);
@@ -88,35 +89,24 @@ impl Running {
         let Streams { link_out, link_in: (_, link_in), log: (log, _) } = streams;
         let (output, gone) = (Arc::new(link_out), Arc::new(AtomicBool::new(false)));
         let connection = Connection::bulk(output::reader(output.clone(), gone.clone()), link_in);
-        let (controls, pid) = (connection.controls(), Pid::from_child(&child));
-        let (stop, stopped) = mpsc::channel();
-        let brake = thread::spawn(move || {
-            let mut paused = false;
-            while stopped.recv_timeout(Duration::from_millis(50)) == Err(RecvTimeoutError::Timeout) {
-                if paused != output.metadata().is_ok_and(|about| about.blocks() * 512 > BACKLOG) {
-                    paused = !paused;
-                    let _ = kill_process(pid, if paused { Signal::STOP } else { Signal::CONT });
-                }
-            }
-        });
+        let controls = connection.controls();
+        let watch = Watch::start(Pid::from_child(&child), output, idle_is_hang.then(|| controls.clone()));
         let violations = thread::spawn(move || relay_messages(messages));
         let log = thread::spawn(move || {
             let log = watch_log(log, &controls, verbose);
             gone.store(true, Ordering::Release);
             log
         });
-        Ok((Self { child, brake: (stop, brake), violations, log }, connection))
+        Ok((Self { child, watch, violations, log }, connection))
     }
 
     /// Ends QEMU, and joins what the run said with what QEMU and the kernel's log did.
     pub fn finish(mut self, run: Result<u8, Error>) -> Result<u8, Error> {
-        drop(self.brake.0);
-        let _ = self.brake.1.join();
+        self.watch.stop();
         let closed = matches!(run, Err(Error::Remote(remote::Error::Closed)));
         if !closed {
-            let _ = kill_process(Pid::from_child(&self.child), Signal::KILL);
-            // `--qemu` may name a script, with QEMU as its child.
-            let _ = rustix::process::kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+            // The whole group, since `--qemu` may name a script with QEMU as its child.
+            let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
         }
         let status = self.child.wait().map_err(Error::Start)?;
         let (violations, log) = (self.violations.join().unwrap_or(0), self.log.join().unwrap_or_default());
@@ -166,8 +156,8 @@ fn relay_messages(stream: PipeReader) -> usize {
     for line in lines(stream) {
         let is_violation = line.starts_with("vpmu: violation:");
         violations += usize::from(is_violation);
-        // Every named CPU model has features that emulation lacks, and CPUID hides them.
-        let is_noise = line.contains("TCG doesn't support requested feature");
+        // A machine with no tick has no timer whenever it waits for the host.
+        let is_noise = line.ends_with("icount sleep disabled and no active timers");
         if !(is_noise || is_violation && violations > VIOLATIONS_SHOWN) {
             let _ = writeln!(io::stderr(), "{line}");
         }

@@ -1,0 +1,4 @@
+/* Waits for a signal that nothing will send. */
+#include <unistd.h>
+
+int main(void) { return pause(); }
