@@ -14,12 +14,14 @@ fn a_slow_damaged_line_gives_the_same_samples_as_a_clean_one() {
     let mut noise = fastrand::Rng::with_seed(1);
     let data: Vec<u8> = (0..40_000).map(|_| noise.u8(..)).collect();
     fs::write(folder.path().join("data"), &data).unwrap();
-    // The ring holds a tenth of the profile, so a `record` that waited for the line would lose some.
+    // The ring holds a third of the profile, so a `record` that waited for the line would lose some.
+    // The event is one that no interrupt can shift, since the two lines interrupt at different times.
     let record = |name: &str| {
-        let words =
-            format!("--add data record -m 16 -d -e mem-loads:upp -c 211 -o {name} -- chase 1M 4K 2000000");
+        let words = format!(
+            "--add data record -m 32 --intr-regs=AX,CX,DI -e instructions:uppp -c 1009 -o {name} -- chase 1M 4K 2000000"
+        );
         let output = server.host(&words).dir(&folder).ok();
-        (output, perf("script -F ip,sym,addr --show-lost-events -i").arg(name).dir(&folder).ok().text())
+        (output, perf("script -F ip,sym,iregs --show-lost-events -i").arg(name).dir(&folder).ok().text())
     };
     server.spoil(true);
     let (first, damaged) = record("damaged");
@@ -27,8 +29,9 @@ fn a_slow_damaged_line_gives_the_same_samples_as_a_clean_one() {
     assert!(up >= 3 && down >= 3, "only {up} and {down} bytes were damaged");
     server.spoil(false);
     let (second, clean) = record("clean");
-    assert!(clean.lines().count() >= 2_000_000 / 211 && !clean.contains("LOST"), "{second}");
-    assert!(damaged == clean, "{first}");
+    assert!(clean.lines().count() >= 6_000_000 / 1009 && !clean.contains("LOST"), "{second}");
+    assert_eq!(damaged.lines().zip(clean.lines()).find(|(one, other)| one != other), None);
+    assert_eq!(damaged.len(), clean.len(), "{first}");
     assert!(first.stderr.contains("sending 1 file") && !second.stderr.contains("sending"), "{first}{second}");
 }
 
@@ -65,13 +68,15 @@ fn pulling_the_line_is_an_error_and_leaves_no_partial_file() {
 #[test]
 fn a_command_can_be_the_line_and_files_go_both_ways() {
     let (server, folder) = (Server::boot(""), scratch());
-    fs::copy(compile("console.c", &["-static", "-s"]), folder.path().join("console")).unwrap();
+    fs::copy(compile("console.c", &["-static"]), folder.path().join("console")).unwrap();
+    fs::copy(compile("status.S", &["-static", "-nostdlib"]), folder.path().join("status")).unwrap();
     // Like a BMC's client, it greets its user and keeps some bytes for itself.
     let client = format!(
         "echo '[SOL Session operational]'; exec 3<>{0}; cat <&3 & stdbuf -o0 tr -d '~\\021\\023' >&3",
         server.device()
     );
     let host = |words: &str| bareperf("--serial-command").arg(&client).words(words).dir(&folder);
+    assert_eq!(host("run ./status").run().status, 42);
     let bytes: Vec<u8> = (0..=255).cycle().take(100_000).collect();
     assert!(host("run ./console copy").stdin(bytes.clone()).ok().stdout == bytes);
 

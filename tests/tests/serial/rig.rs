@@ -87,11 +87,14 @@ fn stop_blocking(file: impl AsFd) {
 }
 
 impl Server {
-    /// Boots an image that runs `script`, and waits for its prompt.
+    /// Boots an image that holds `./console` and runs `script`, and waits for its prompt.
     pub fn boot(script: &str) -> Self {
         let folder = scratch();
         fs::write(folder.path().join("script"), format!("{script}jobs\n")).unwrap();
-        bareperf("image -o image --results 0 --console COM2,115200 --script script").dir(&folder).ok();
+        fs::copy(compile("console.c", &["-static"]), folder.path().join("console")).unwrap();
+        bareperf("image -o image --results 0 --console COM2,115200 --add console --script script")
+            .dir(&folder)
+            .ok();
         let mut qemu = qemu()
             .command()
             .args("-nodefaults -no-reboot -machine q35 -m 256 -display none -vga std -accel tcg".split(' '))
