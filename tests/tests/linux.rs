@@ -84,7 +84,10 @@ fn threads_and_processes_behave_as_on_linux_on_any_number_of_cpus() {
 fn an_events_descriptor_reads_maps_polls_and_signals() {
     for machine in ["", "--smp 4 --parallel"] {
         let output = bareperf(machine).words("run").arg(program("descriptors")).ok();
-        assert_eq!(output.text(), "ok refusals\nok groups_and_prctl\nok ring_and_poll\nok overflow_signals\n");
+        assert_eq!(
+            output.text(),
+            "ok refusals\nok groups_and_prctl\nok ring_and_poll\nok overflow_signals\n"
+        );
     }
 }
 
@@ -98,7 +101,8 @@ fn a_crash_is_explained_and_its_counts_are_kept() {
         ("stack", 11, "stack overflow"),
         ("thread-stack", 11, "stack overflow"),
     ] {
-        let output = bareperf("stat -x, -e instructions:u --").arg(program("misbehave")).arg(mode).fails(cause);
+        let output =
+            bareperf("stat -x, -e instructions:u --").arg(program("misbehave")).arg(mode).fails(cause);
         assert_eq!(output.status, 128 + signal, "{output}");
         assert!(output.count("instructions:u") > 1000);
     }
@@ -155,7 +159,10 @@ fn greed_ends_the_program_and_all_its_memory_comes_back() {
 #[test]
 fn a_full_tree_leaves_room_for_the_next_program() {
     let output = script("--memory 128M", &["misbehave"], "run ./misbehave files\nrun ./misbehave missing\n");
-    assert!(output.status == 0 && output.stderr.contains("reboot") && !output.stderr.contains(": not "), "{output}");
+    assert!(
+        output.status == 0 && output.stderr.contains("reboot") && !output.stderr.contains(": not "),
+        "{output}"
+    );
 }
 
 #[test]

@@ -65,8 +65,8 @@ fn decode(shape: &Shape, msr: u32) -> Option<Result<Register, GeneralProtection>
         0x309..=0x310 => (Register::Counter(FIXED + from(0x309)), shape.has(FIXED + from(0x309))),
         0x1900..=0x19BF => {
             let counter = from(0x1900) / 4;
-            let register = if msr % 4 == 0 { Register::Counter(counter) } else { Register::Select(counter) };
-            (register, v6 && shape.has(counter) && msr % 4 <= u32::from(counter < FIXED))
+            let register = if msr & 3 == 0 { Register::Counter(counter) } else { Register::Select(counter) };
+            (register, v6 && shape.has(counter) && msr & 3 <= u32::from(counter < FIXED))
         }
         0x1A0 => (Register::MiscEnable, true),
         0x1A6 | 0x1A7 => (Register::Offcore(from(0x1A6)), native),

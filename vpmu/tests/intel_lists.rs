@@ -21,7 +21,9 @@ fn for_each_placement(test: &str, mut check: impl FnMut(Pmu, &str, u64, u32)) {
     let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data/intel-perfmon");
     let folder = std::env::var_os("BAREPERF_EVENT_DATA").map_or_else(beside, PathBuf::from);
     if !folder.is_dir() {
-        return writeln!(std::io::stderr(), "\nSKIPPED {test}: Intel's event lists are not here").unwrap();
+        // Not `eprintln!`, which the test harness would swallow.
+        _ = writeln!(std::io::stderr(), "\nSKIPPED {test}: Intel's event lists are not here");
+        return;
     }
     for (profile, cpu, file) in LISTS {
         let list: Value = serde_json::from_slice(&std::fs::read(folder.join(file)).unwrap()).unwrap();

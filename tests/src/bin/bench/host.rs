@@ -122,6 +122,7 @@ pub fn whole_runs(report: &mut Report) {
     for samples in [100_000, 1_000_000] {
         let peaks = recording(samples, folder.path());
         let bytes = fs::metadata(folder.path().join("perf.data")).unwrap().len();
+        assert!(bytes >= samples * 32, "{bytes} bytes cannot hold {samples} samples");
         let [file, own, emulator] =
             [bytes as f64 / 1e6, peaks[0], peaks[1]].map(|megabytes| format!("{megabytes:.0}"));
         let total = peaks[0] + peaks[1];
@@ -131,7 +132,10 @@ pub fn whole_runs(report: &mut Report) {
 
 /// The peak resident megabytes of `bareperf` and of its QEMU, while it records that many samples.
 fn recording(samples: u64, folder: &Path) -> [f64; 2] {
-    let command = format!("--cpu icelake record -e branches:u -c 4001 -- loop {}", samples * 4001);
+    let command = format!(
+        "--cpu icelake record --max-sample-rate 1000000 -e branches:u -c 500 -- loop {}",
+        samples * 500
+    );
     let session = bareperf(&command).dir(folder).deadline(3600).spawn();
     let peak = |process: &str| -> Option<f64> {
         let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
