@@ -1,7 +1,7 @@
 //! Finding the rates of the TSC and the APIC timer, with no PIT and no HPET.
 #![allow(unsafe_code)]
 
-use crate::cpu::apic;
+use crate::cpu::{self, apic};
 use crate::time;
 use raw_cpuid::CpuId;
 use spin::Once;
@@ -41,13 +41,31 @@ fn catch_edge(mut read: impl FnMut() -> u32) -> Option<Reading> {
     (0..5).map_while(once).min_by_key(|&(window, _)| window).map(|(_, reading)| reading)
 }
 
-/// The APIC timer's ticks in a span of the TSC, or `None` if it does not run.
-fn time_apic() -> Option<(u64, u64)> {
-    apic::set_timer(u32::MAX);
-    let start = catch_edge(apic::timer_remaining)?;
-    while time::tsc() - start.tsc < 1_000_000 {}
-    let end = catch_edge(apic::timer_remaining)?;
-    Some((u64::from(start.value - end.value), end.tsc - start.tsc))
+/// Halts until the APIC timer has counted `ticks`, and returns how long that took on the TSC.
+fn nap(ticks: u32) -> u64 {
+    let start = time::tsc();
+    apic::set_timer(ticks);
+    interrupts::enable_and_hlt();
+    interrupts::disable();
+    time::tsc() - start
+}
+
+/// A number of APIC timer ticks that lasts a few milliseconds, and its length on the TSC. `None` if
+/// the timer does not run. This goes by interrupts, since reading the count in x2APIC mode aborts QEMU.
+fn time_apic() -> Option<(u32, u64)> {
+    const SHORT: u32 = 10_000;
+    let (counts, start) = (&cpu::this().counts, time::tsc());
+    let before = counts.interrupts.get();
+    apic::set_timer(SHORT);
+    interrupts::enable();
+    while counts.interrupts.get() == before && time::tsc() - start < 10 * time::SECOND {}
+    interrupts::disable();
+    if counts.interrupts.get() == before {
+        return None;
+    }
+    // Waking up only ever adds time, so the quickest of several naps is the truest.
+    let quickest = |ticks| (0..3).map(|_| nap(ticks)).min().map(|length| (ticks, length));
+    (0..16).filter_map(|doublings| quickest(SHORT << doublings)).find(|&(_, length)| length > 10_000_000)
 }
 
 /// Measures the TSC against the PM timer for 20 ms, halting between looks.
@@ -57,9 +75,7 @@ fn measure_tsc(nap_ticks: u32) -> Option<u64> {
     let mut read = || unsafe { port.read() } & PM_TIMER_MASK;
     let start = catch_edge(&mut read)?;
     (0..PATIENCE).find_map(|_| {
-        apic::set_timer(nap_ticks);
-        interrupts::enable_and_hlt();
-        interrupts::disable();
+        nap(nap_ticks);
         let end = catch_edge(&mut read)?;
         let ticks = u64::from(end.value.wrapping_sub(start.value) & PM_TIMER_MASK);
         // The measurement is good to a few parts in a million, so keep five digits.
@@ -79,10 +95,9 @@ pub fn calibrate() {
             .map(|info| u64::from(info.processor_base_frequency()) * 1_000_000)
     };
     let tsc = from("CPUID", cpuid.get_tsc_info().and_then(|info| info.tsc_frequency()))
-        .or_else(|| from("measured against the ACPI timer", measure_tsc(apic_ticks as u32 * 10)))
+        .or_else(|| from("measured against the ACPI timer", measure_tsc(apic_ticks)))
         .or_else(|| from("the nominal frequency in CPUID", base_hz()))
         .unwrap_or((time::SECOND, "a guess: no clock to measure it by, so times are not to be trusted"));
-    apic::set_timer(0);
     TSC.call_once(|| tsc);
-    time::init(tsc.0, tsc.0 * apic_ticks / tsc_ticks);
+    time::init(tsc.0, tsc.0 * u64::from(apic_ticks) / tsc_ticks);
 }

@@ -28,7 +28,6 @@ enum Register {
     Line0 = 0x350,
     Line1 = 0x360,
     InitialCount = 0x380,
-    CurrentCount = 0x390,
     Divide = 0x3e0,
 }
 
@@ -141,10 +140,6 @@ pub fn mask_pmi() {
 #[inline]
 pub fn set_timer(ticks: u32) {
     Register::InitialCount.write(ticks);
-}
-
-pub fn timer_remaining() -> u32 {
-    Register::CurrentCount.read()
 }
 
 /// `destination` is `None` where the command has a shorthand. That leaves the destination register
