@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use crate::cpu::{self, apic};
-use crate::time;
+use crate::{time, trap};
 use raw_cpuid::CpuId;
 use spin::Once;
 use x86_64::instructions::interrupts;
@@ -45,8 +45,7 @@ fn catch_edge(mut read: impl FnMut() -> u32) -> Option<Reading> {
 fn nap(ticks: u32) -> u64 {
     let start = time::tsc();
     apic::set_timer(ticks);
-    interrupts::enable_and_hlt();
-    interrupts::disable();
+    trap::wait_for_interrupt();
     time::tsc() - start
 }
 

@@ -12,11 +12,11 @@ use crate::pmu::Kernel;
 use crate::sync::IrqsOff;
 use crate::time::{self, Purpose};
 use crate::tracepoints::{PRIORITY, SchedSwitch};
+use crate::trap;
 use alloc::sync::Arc;
 use core::arch::naked_asm;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use perf::{hooks, trace};
-use x86_64::instructions::interrupts;
 
 /// Why a thread leaves its CPU.
 #[derive(Clone, Copy, PartialEq)]
@@ -122,8 +122,7 @@ pub(super) extern "C" fn idle(_: *mut ()) -> ! {
     let queue = &cpu::this().queue;
     loop {
         if queue.waiting.with(|waiting| waiting.is_empty()) {
-            interrupts::enable_and_hlt();
-            interrupts::disable();
+            trap::wait_for_interrupt();
         } else {
             switch(Leaving::Idle, &IrqsOff::new());
         }
@@ -136,6 +135,6 @@ pub fn become_idle() -> ! {
         idle(core::ptr::null_mut())
     }
     // SAFETY: the idle thread has not run yet, so its stack is free.
-    unsafe { crate::trap::call_on_stack(core::ptr::null(), 0, cpu::this().queue.idle_stack(), enter) };
+    unsafe { trap::call_on_stack(core::ptr::null(), 0, cpu::this().queue.idle_stack(), enter) };
     unreachable!()
 }

@@ -86,6 +86,12 @@ pub fn syscall_entry_point() -> u64 {
     syscall_entry as *const () as u64
 }
 
+/// Halts until an interrupt has been served. Interrupts are off before and after.
+#[unsafe(naked)]
+pub extern "C" fn wait_for_interrupt() {
+    core::arch::naked_asm!("sti", "hlt", "cli", "ret")
+}
+
 /// The caller's frame pointer.
 #[inline(always)]
 pub fn frame_pointer() -> u64 {
@@ -130,6 +136,9 @@ fn with_kernel_gs(regs: &mut Regs, work: impl FnOnce(&mut Regs)) {
 
 extern "C" fn kernel_trap(regs: &mut Regs, vector: u8) {
     if vector >= vectors::TIMER {
+        // An NMI can come between the `sti` and the `hlt`, and let this interrupt in before the halt
+        // that it was meant to end.
+        regs.rip += u64::from(regs.rip == wait_for_interrupt as *const () as u64 + 1);
         return interrupt(regs, vector);
     }
     with_kernel_gs(regs, |regs| match vector {
