@@ -1,0 +1,95 @@
+//! `selftest` and `info` on every profile, on a PMU that is told to misbehave, and without one.
+
+use bareperf_tests::*;
+
+/// The line that `selftest` printed for one test.
+fn verdict(output: &Output, test: &str) -> String {
+    let text = output.text();
+    let line = text.lines().find(|line| line.split_whitespace().next() == Some(test));
+    line.unwrap_or_else(|| panic!("no line for {test}: {output}")).into()
+}
+
+const PEBS_TESTS: [&str; 3] = ["pebs", "stale-pebs", "page-size-walk"];
+
+#[test]
+fn selftest_passes_on_every_profile() {
+    // With every counter of each, but for the three of Skymont's whose events are not modelled.
+    for (machine, counters) in [
+        ("skylake", "7 counters"),
+        ("icelake --pmu-opt firmware=on --pmu-opt skid=300", "12 counters"),
+        ("sapphirerapids", "12 counters"),
+        ("meteorlake --smp 2", "23 counters"),
+        ("lunarlake --smp 2", "25 counters"),
+        ("kvm-guest", "11 counters"),
+    ] {
+        let output = bareperf("--cpu").words(machine).arg("selftest").ok();
+        assert!(
+            output.text().trim_end().lines().last().is_some_and(|last| last.contains(" 0 failed")),
+            "{output}"
+        );
+        for test in ["counters", "pmi"] {
+            assert!(verdict(&output, test).contains(counters), "{output}");
+        }
+        for test in PEBS_TESTS {
+            let expected = if machine == "kvm-guest" && test != "pebs" { " skipped " } else { " ok " };
+            assert!(verdict(&output, test).contains(expected), "{output}");
+        }
+    }
+}
+
+#[test]
+fn selftest_names_a_broken_counter_or_a_missing_pmi() {
+    for (option, test, cause) in [
+        ("break=gp5", "counters", "general counter 5 counted 0 branches"),
+        ("break=fixed1", "counters", "fixed counter 1 counted 0 cycles"),
+        ("break=gp2", "pebs", "general counter 2 wrote 0 records"),
+        ("pmi=off", "pmi", "no PMI arrived"),
+    ] {
+        let output = bareperf("--pmu-opt").args([option, "selftest", test]).run();
+        assert!(output.status != 0 && verdict(&output, test).contains(cause), "{output}");
+    }
+}
+
+#[test]
+fn page_size_walk_samples_the_apic_page_and_pages_of_every_size() {
+    let text = bareperf("selftest page-size-walk").ok().text();
+    assert!(
+        text.contains("from the APIC page") && text.contains("[4096, 2097152, 1073741824, 4096]"),
+        "{text}"
+    );
+}
+
+#[test]
+fn what_the_machine_lacks_is_a_skip_with_its_reason() {
+    let output = bareperf("--cpu none selftest").ok();
+    for test in ["counters", "pmi"].into_iter().chain(PEBS_TESTS) {
+        let line = verdict(&output, test);
+        assert!(line.contains(" skipped ") && line.contains("only Intel's PMU is supported"), "{output}");
+    }
+    let line = verdict(&bareperf("--pmu-opt pebs-format=15 selftest pebs").ok(), "pebs");
+    assert!(line.contains(" skipped ") && line.contains("format 15"), "{line}");
+}
+
+#[test]
+fn info_says_what_a_hypervisor_withholds_and_what_to_do() {
+    let text = bareperf("--cpu kvm-guest info").ok().text();
+    assert!(
+        text.contains("withholds adaptive PEBS") && text.contains("boot the image on the machine itself"),
+        "{text}"
+    );
+    let text = bareperf("--cpu kvm-guest --pmu-opt pebs-format=0 info").ok().text();
+    assert!(text.contains("withholds PEBS") && text.contains("-cpu host,migratable=no"), "{text}");
+}
+
+#[test]
+fn without_a_pmu_hardware_events_are_refused_with_the_reason_and_sampling_falls_back() {
+    const REASON: &str = "only Intel's PMU is supported";
+    assert!(bareperf("--cpu none info").ok().text().contains(REASON));
+    let output = bareperf("--cpu none stat -e instructions,page-faults -- loop 1000").ok();
+    assert!(output.stderr.contains("<not supported>") && output.stderr.contains(REASON), "{output}");
+    let dir = scratch();
+    let output = bareperf("--cpu none record -- loop 3000000").dir(&dir).ok();
+    assert!(output.stderr.contains("cpu-clock"), "{output}");
+    let report = bareperf("report -i perf.data").dir(&dir).ok().text();
+    assert!(report.contains("loop_rounds"), "{report}");
+}
