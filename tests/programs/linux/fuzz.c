@@ -86,10 +86,11 @@ int main(int argc, char **argv) {
             child(calls);
         for (long seen = -1; *COUNT != seen && waitpid(pid, 0, WNOHANG) == 0;) {
             seen = *COUNT;
-            sigtimedwait(&ended, 0, &(struct timespec){0, 20000000});
+            sigtimedwait(&ended, 0, &(struct timespec){0, 5000000});
         }
         kill(-1, SIGKILL);
         while (wait(0) > 0) {}
+        sigtimedwait(&ended, 0, &(struct timespec){0, 0});
         CHECK(*COUNT >= done && *COUNT <= calls);
         done = *COUNT;
     }
