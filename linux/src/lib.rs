@@ -20,6 +20,7 @@ mod events;
 mod exec;
 mod fs;
 mod futex;
+mod heap;
 pub mod kernel;
 mod limits;
 mod memory;
@@ -165,7 +166,7 @@ impl Linux {
         }
         let mut bytes = Vec::new();
         require(data.size() < self.kernel.available_memory(), ENOMEM)?;
-        bytes.try_reserve_exact(data.size() as usize).map_err(|_| ENOMEM)?;
+        heap::reserve(&mut bytes, data.size() as usize)?;
         bytes.resize(data.size() as usize, 0);
         data.read(0, &mut bytes);
         Ok(bytes.into())

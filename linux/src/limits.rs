@@ -5,7 +5,7 @@ pub const THREADS: usize = 1024;
 /// Runs at one time.
 pub const RUNS: u32 = 60;
 /// Open descriptors in one process, as it starts and at most.
-pub const DESCRIPTORS: (u64, u64) = (1024, 65_536);
+pub const DESCRIPTORS: (u64, u64) = (1024, 16_384);
 /// The main thread's stack in bytes, as it starts and at most.
 pub const STACK: (u64, u64) = (8 << 20, 1 << 30);
 /// Mappings in one process.

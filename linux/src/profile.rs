@@ -10,9 +10,13 @@ use crate::{
     events::LABEL,
     exec::elf,
     fs::when,
+    kernel::USER_END,
     memory::{Area, Backing, PAGE, Space},
     thread::Call,
 };
+
+/// The most mappings of one process that are listed at once.
+const DESCRIBED: usize = 2048;
 
 /// What a [`MappedFile`] borrows.
 struct Described<'a> {
@@ -51,16 +55,15 @@ impl Described<'_> {
 }
 
 /// Linux's perf expects a process's first mapping to be its code.
-fn code_first(space: &Space) -> Vec<Area> {
-    let mut areas: Vec<Area> = space.areas(|areas| areas.iter().cloned().collect());
-    areas.sort_by_key(|area| !area.is_executable());
-    areas
+fn code_first(space: &Space) -> impl Iterator<Item = Area> {
+    let code = space.each(0..USER_END).filter(Area::is_executable);
+    code.chain(space.each(0..USER_END).filter(|area| !area.is_executable()))
 }
 
 impl Call<'_> {
     /// Reports every mapping of a new program.
     pub fn announce_areas(&self) {
-        code_first(&self.own.space).iter().for_each(|area| self.announce_area(area));
+        code_first(&self.own.space).for_each(|area| self.announce_area(&area));
     }
 
     pub fn announce_area(&self, area: &Area) {
@@ -78,7 +81,8 @@ impl Linux {
                 run.table.lock().processes.values().map(|known| known.process.clone()).collect();
             for process in processes {
                 let space = process.setting.lock().space.upgrade();
-                let areas = space.as_deref().map(code_first).unwrap_or_default();
+                let areas: Vec<_> =
+                    space.iter().flat_map(|space| code_first(space)).take(DESCRIBED).collect();
                 let described: Vec<_> = areas.iter().map(Described::new).collect();
                 let mut maps: Vec<_> = described.iter().map(Described::record).collect();
                 let names: Vec<_> =

@@ -109,6 +109,11 @@ fn a_crash_is_explained_and_its_counts_are_kept() {
 }
 
 #[test]
+fn a_failure_after_memory_was_refused_says_so() {
+    bareperf("run").arg(program("misbehave")).arg("vast").fails("a request was refused: out of memory");
+}
+
+#[test]
 fn a_missing_system_call_is_named_once() {
     let output = bareperf("run").arg(program("misbehave")).arg("missing").ok();
     assert_eq!(output.stderr.matches("reboot").count(), 1, "{output}");
@@ -144,8 +149,8 @@ fn a_script_saved_with_crlf_finds_its_interpreter() {
 fn greed_ends_the_program_and_all_its_memory_comes_back() {
     let limit = "reached the limit of 1024 threads and processes";
     for (machine, modes, message) in [
-        ("--memory 128M", &["memory", "forks", "threads"][..], "out of memory"),
-        ("--memory 512M --smp 4 --parallel", &["forks", "zombies", "threads"], limit),
+        ("--memory 128M", &["memory", "forks", "pipes"][..], "out of memory"),
+        ("--memory 512M --smp 4 --parallel", &["forks", "threads"], limit),
     ] {
         let runs: String = modes.iter().map(|mode| format!("run ./misbehave {mode}\n")).collect();
         let commands = format!("{runs}info memory\n{runs}run ./misbehave orphan\ninfo memory\n");

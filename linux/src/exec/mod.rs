@@ -18,7 +18,7 @@ use crate::{
     clock::VDSO_BYTES,
     errno::*,
     fs::{Last, Node, when},
-    limits,
+    heap, limits,
     memory::{ANYWHERE, Area, Backing, PAGE, Place, STACK_TOP, Space},
     process::{Process, Run},
 };
@@ -97,7 +97,7 @@ pub struct Image {
     pub file: Arc<Node>,
     /// What its first thread is called.
     pub name: Vec<u8>,
-    pub arguments: Strings,
+    pub arguments: Arc<Strings>,
 }
 
 impl Request<'_> {
@@ -143,7 +143,7 @@ impl Request<'_> {
         let stack = self.fill_stack(&space, &vector)?;
         let name = self.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
         let name = name.iter().copied().take(15).collect();
-        Ok(Image { space: Arc::new(space), entry, stack, file, name, arguments: self.arguments })
+        Ok(Image { space: Arc::new(space), entry, stack, file, name, arguments: Arc::new(self.arguments) })
     }
 
     fn open(&self, path: &[u8]) -> Result<Arc<Node>> {
@@ -170,6 +170,7 @@ impl Request<'_> {
         }
         let mut arguments: Strings =
             [name, option.trim_ascii(), path].into_iter().filter(|s| !s.is_empty()).collect();
+        heap::reserve(&mut arguments.0, self.arguments.0.len())?;
         arguments.0.extend(self.arguments.iter().skip(1).flatten());
         self.arguments = arguments;
         self.follow_scripts(name, depth + 1).map_err(|cause| cause.of_interpreter(name))
@@ -194,6 +195,7 @@ impl Request<'_> {
         let random = push(&random, 16)?;
 
         let mut words = vec![self.arguments.iter().count() as u64];
+        heap::reserve(&mut words, lists.map(|list| list.iter().count()).iter().sum::<usize>() + 64)?;
         for (list, mut address) in lists.into_iter().zip([arguments, environment]) {
             for string in list.iter() {
                 words.push(address);

@@ -10,7 +10,7 @@ use linux_raw_sys::general::*;
 use spin::Mutex;
 
 use super::{Device, End, Kind, Node, Owner, Readiness, when};
-use crate::{errno::*, process::Run};
+use crate::{errno::*, heap, process::Run};
 
 /// What `open` makes and `dup` shares.
 pub struct File {
@@ -93,6 +93,7 @@ impl File {
     /// Writes at `offset`, or at the file's position. `bytes` is not empty.
     pub fn write(&self, bytes: &[u8], offset: Option<u64>, run: &Run, waker: &Waker) -> Poll<Result<usize>> {
         match &self.node.kind {
+            Kind::Pipe(_) | Kind::Socket(_) if run.kernel.available_memory() == 0 => Poll::Ready(Err(ENOMEM)),
             Kind::Pipe(pipe) => pipe.write(bytes, waker),
             Kind::Socket(socket) => socket.outgoing.write(bytes, waker),
             Kind::Stream(standard) => standard.stream.write(bytes, waker).map_err(|_| EPIPE),
@@ -150,8 +151,7 @@ pub struct Slot {
     pub close_on_exec: bool,
 }
 
-/// Calls that close files hand them back, so that the caller can drop them once the table is unlocked.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Descriptors(Vec<Option<Slot>>);
 
 impl Descriptors {
@@ -161,6 +161,10 @@ impl Descriptors {
             Some(Some(slot)) => Ok(&slot.file),
             _ => Err(EBADF),
         }
+    }
+
+    pub fn for_child(&self) -> Result<Descriptors> {
+        heap::collect(self.0.iter().cloned()).map(Descriptors)
     }
 
     pub fn slot(&mut self, fd: u32) -> Result<&mut Slot> {
@@ -180,7 +184,8 @@ impl Descriptors {
 
     pub fn put(&mut self, fd: u32, slot: Slot) -> Result<Option<Slot>> {
         let length = self.0.len().max(fd as usize + 1);
-        self.0.try_reserve(length - self.0.len()).map_err(|_| ENOMEM)?;
+        let more = length - self.0.len();
+        heap::reserve(&mut self.0, more)?;
         self.0.resize(length, None);
         Ok(self.0[fd as usize].replace(slot))
     }
@@ -189,8 +194,11 @@ impl Descriptors {
         self.0.get_mut(fd as usize).and_then(Option::take).ok_or(EBADF)
     }
 
-    /// Closes the descriptors that `choose` picks. It may also change those that it leaves.
-    pub fn close_where(&mut self, mut choose: impl FnMut(u32, &mut Slot) -> bool) -> Vec<Slot> {
-        (0..).zip(&mut self.0).filter_map(|(fd, slot)| slot.take_if(|slot| choose(fd, slot))).collect()
+    /// Takes out the descriptors that `choose` picks. It may also change those that it leaves.
+    pub fn close_where(
+        &mut self,
+        mut choose: impl FnMut(u32, &mut Slot) -> bool,
+    ) -> impl Iterator<Item = Slot> {
+        (0..).zip(&mut self.0).filter_map(move |(fd, slot)| slot.take_if(|slot| choose(fd, slot)))
     }
 }

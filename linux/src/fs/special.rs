@@ -14,7 +14,8 @@ use super::{Device, Kind, Tree, node::Text};
 use crate::{
     clock::SECOND,
     errno::Result,
-    kernel::Kernel,
+    kernel::{Kernel, USER_END},
+    limits,
     memory::{Area, Backing, PAGE},
     process::Process,
 };
@@ -31,7 +32,7 @@ const GENERATED: [(&str, Text); 10] = [
         format!("{} {} 0 0 0 0 0\n", sizes(process).0 / PAGE, sizes(process).1 / PAGE)
     }),
     ("/proc/self/comm", |process| name(process) + "\n"),
-    ("/proc/self/cmdline", |process| String::from_utf8_lossy(&process.setting.lock().arguments.0).into()),
+    ("/proc/self/cmdline", command_line),
     ("/proc/meminfo", meminfo),
     ("/proc/cpuinfo", cpuinfo),
     ("/proc/uptime", |process| format!("{}.00 0.00\n", process.run.clock.monotonic() / SECOND)),
@@ -67,6 +68,8 @@ pub fn populate(tree: &Tree, kernel: &dyn Kernel, perf: &dyn Service) -> Result<
     for (path, text) in GENERATED {
         put(path, Kind::Generated(text), 0o444)?;
     }
+    line("/proc/mounts", &"tmpfs / tmpfs rw 0 0\ntracefs /sys/kernel/tracing tracefs ro 0 0")?;
+    put("/etc/mtab", Kind::Symlink("/proc/mounts".into()), 0o777)?;
     line("/proc/sys/kernel/osrelease", &RELEASE)?;
     line("/proc/sys/kernel/perf_event_paranoid", &-1)?;
     line("/proc/sys/kernel/perf_event_max_stack", &perf::abi::MAX_STACK)?;
@@ -134,11 +137,6 @@ fn name(process: &Process) -> String {
         .unwrap_or_default()
 }
 
-fn areas(process: &Process) -> Vec<Area> {
-    let space = process.setting.lock().space.upgrade();
-    space.map(|space| space.areas(|areas| areas.iter().cloned().collect())).unwrap_or_default()
-}
-
 /// The bytes mapped, and the bytes in use.
 fn sizes(process: &Process) -> (u64, u64) {
     let Some(space) = process.setting.lock().space.upgrade() else { return (0, 0) };
@@ -163,13 +161,19 @@ fn maps(process: &Process) -> String {
         let head = format!("{:08x}-{:08x} {rights} {offset:08x} 00:00 {inode}", area.start, area.end);
         format!("{head:<72} {path}\n")
     };
-    // Long paths times many areas would be more than the heap can be asked for at once.
-    let mut room = (process.run.kernel.available_memory() / 8) as usize;
-    areas(process)
-        .iter()
-        .map(line)
-        .take_while(|line| room.checked_sub(line.len()).map(|left| room = left).is_some())
-        .collect()
+    let (space, mut text) = (process.setting.lock().space.upgrade(), String::new());
+    for line in space.iter().flat_map(|space| space.each(0..USER_END)).map(|area| line(&area)) {
+        if text.try_reserve(line.len()).is_err() {
+            break;
+        }
+        text += &line;
+    }
+    text
+}
+
+fn command_line(process: &Process) -> String {
+    let arguments = process.setting.lock().arguments.clone();
+    String::from_utf8_lossy(&arguments.0[..arguments.0.len().min(limits::ARGUMENT)]).into()
 }
 
 /// The parent, process group and session.

@@ -244,6 +244,8 @@ fn child(directory: &Arc<Node>, name: &[u8], viewer: Option<&Process>) -> Result
 }
 
 fn descriptor(node: &Arc<Node>) -> Arc<Node> {
+    // Such an entry can itself be opened. A chain of them would recurse when dropped.
+    let node = if let Kind::Descriptor(inner) = &node.kind { inner } else { node };
     Node::new(node.number, Kind::Descriptor(node.clone()), 0o700)
 }
 

@@ -2,7 +2,7 @@
 //!
 //! This is bookkeeping alone: no page table, no frame. Ranges are page-aligned and never overlap.
 
-use alloc::{collections::BTreeMap, sync::Arc, vec::Vec};
+use alloc::{collections::BTreeMap, sync::Arc};
 use core::ops::Range;
 
 use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
@@ -139,17 +139,22 @@ impl Areas {
         Ok(())
     }
 
-    /// Takes out and returns what lies in `range`, cutting the areas at its edges.
-    pub fn remove(&mut self, range: &Range<u64>) -> Vec<Area> {
-        let touched: Vec<Area> = self.overlapping(range).cloned().collect();
-        for area in &touched {
-            self.0.remove(&area.start);
-            for rest in [area.start..range.start, range.end..area.end].iter().filter(|rest| !rest.is_empty())
+    /// The part inside `range` of the first area that overlaps it.
+    pub fn first_in(&self, range: Range<u64>) -> Option<Area> {
+        self.overlapping(&range).next().map(|area| area.clipped(&range))
+    }
+
+    /// Takes out what lies in `range`, cutting the areas at its edges.
+    pub fn remove(&mut self, range: &Range<u64>) {
+        for edge in [range.start, range.end] {
+            if let Some((_, area)) = self.0.range_mut(..edge).next_back().filter(|(_, area)| edge < area.end)
             {
-                self.0.insert(rest.start, area.clipped(rest));
+                let upper = area.clipped(&(edge..area.end));
+                area.end = edge;
+                self.0.insert(edge, upper);
             }
         }
-        touched.iter().map(|area| area.clipped(range)).collect()
+        self.0.extract_if(range.clone(), |_, _| true).for_each(drop);
     }
 
     /// Adds an area in a free range.

@@ -18,6 +18,7 @@ use spin::Mutex;
 
 use crate::{
     errno::{EACCES, EEXIST, EFAULT, EINVAL, ENOMEM, Result, require},
+    heap,
     kernel::{Kernel, OutOfMemory, PageSize, PageTable, Rights, USER_END},
     limits,
 };
@@ -81,10 +82,12 @@ pub struct Space {
     map: Mutex<Map>,
 }
 
+type Frames = BTreeMap<u64, Arc<Frame>>;
+
 #[derive(Clone, Default)]
 struct Map {
     areas: Areas,
-    frames: BTreeMap<u64, Arc<Frame>>,
+    frames: Frames,
     /// From where the break began to where it is.
     heap: Range<u64>,
 }
@@ -119,6 +122,13 @@ impl Space {
         look(&self.map.lock().areas)
     }
 
+    /// The areas in `range`, one at a time and with no lock held in between.
+    pub fn each(&self, mut range: Range<u64>) -> impl Iterator<Item = Area> {
+        core::iter::from_fn(move || {
+            self.areas(|areas| areas.first_in(range.clone())).inspect(|area| range.start = area.end)
+        })
+    }
+
     /// The bytes of memory in use.
     pub fn resident(&self) -> u64 {
         self.map.lock().frames.values().map(|frame| frame.size().bytes()).sum()
@@ -131,6 +141,7 @@ impl Space {
         let mut large = Vec::new();
         if area.page != PageSize::Small {
             self.afford(length)?;
+            heap::reserve(&mut large, (length / step) as usize)?;
             for _ in 0..length / step {
                 large.push(Frame::zeroed(self.kernel, area.page)?);
             }
@@ -159,8 +170,7 @@ impl Space {
         self.remove(&mut self.map.lock(), range)
     }
 
-    /// Changes the protection of `range`, and returns the areas that have become executable.
-    pub fn protect(&self, range: &Range<u64>, protection: u32) -> Result<Vec<Area>> {
+    pub fn protect(&self, range: &Range<u64>, protection: u32) -> Result<()> {
         let mut map = self.map.lock();
         require(map.areas.covers(range), ENOMEM)?;
         require(
@@ -169,21 +179,19 @@ impl Space {
         )?;
         map.areas.check_cut(range)?;
         self.afford(BOOKKEEPING)?;
-        let mut executable = Vec::new();
-        for area in map.areas.remove(range) {
+        let mut done = range.start;
+        while let Some(area) = map.areas.first_in(done..range.end) {
+            done = area.end;
             let lost = area.protection & !protection;
             if lost & (PROT_READ | PROT_EXEC) != 0 || (protection == 0 && lost != 0) {
                 self.table.unmap(area.start, area.end);
             } else if lost != 0 {
                 self.table.write_protect(area.start, area.end);
             }
-            let changed = Area { protection, ..area.clone() };
-            if changed.is_executable() && !area.is_executable() {
-                executable.push(changed.clone());
-            }
-            map.areas.insert(changed);
+            map.areas.remove(&(area.start..area.end));
+            map.areas.insert(Area { protection, ..area });
         }
-        Ok(executable)
+        Ok(())
     }
 
     /// Forgets what private pages in `range` hold: they read as their backing again.
@@ -191,14 +199,9 @@ impl Space {
         let mut map = self.map.lock();
         require(map.areas.covers(range), ENOMEM)?;
         map.areas.check_cut(range)?;
-        let private: Vec<Area> = map
-            .areas
-            .overlapping(range)
-            .filter(|area| !area.shared)
-            .map(|area| area.clipped(range))
-            .collect();
-        for area in private {
-            self.take_frames(&mut map, &(area.start..area.end));
+        let Map { areas, frames, .. } = &mut *map;
+        for area in areas.overlapping(range).filter(|area| !area.shared) {
+            self.drop_frames(frames, area.start.max(range.start)..area.end.min(range.end));
         }
         Ok(())
     }
@@ -222,10 +225,12 @@ impl Space {
             None => map.areas.find_room(ANYWHERE, length, PAGE).filter(|_| may_move).ok_or(ENOMEM)?,
         };
         let kept = old.start..old.end.min(old.start + length);
-        self.take_frames(&mut map, &(kept.end..old.end));
+        self.drop_frames(&mut map.frames, kept.end..old.end);
         if start != old.start {
-            let moved = self.take_frames(&mut map, &kept);
-            map.frames.extend(moved.into_iter().map(|(address, frame)| (address - old.start + start, frame)));
+            self.table.unmap(kept.start, kept.end);
+            while let Some((page, frame)) = { map.frames.extract_if(kept.clone(), |_, _| true).next() } {
+                map.frames.insert(page - old.start + start, frame);
+            }
         }
         map.areas.remove(old);
         (area.start, area.end) = (start, start + length);
@@ -324,7 +329,7 @@ impl Space {
     fn frame<'a>(
         &self,
         area: &Area,
-        frames: &'a mut BTreeMap<u64, Arc<Frame>>,
+        frames: &'a mut Frames,
         page: u64,
         write: bool,
     ) -> Result<&'a Arc<Frame>, Fault> {
@@ -349,18 +354,21 @@ impl Space {
     fn remove(&self, map: &mut Map, range: &Range<u64>) -> Result<()> {
         if !map.areas.is_free(range) {
             map.areas.check_cut(range)?;
-            self.take_frames(map, range);
+            if map.areas.at(range.start).is_some_and(|area| area.start < range.start && range.end < area.end)
+            {
+                self.afford(BOOKKEEPING)?;
+            }
+            self.drop_frames(&mut map.frames, range.clone());
             map.areas.remove(range);
         }
         Ok(())
     }
 
-    /// Unmaps `range` and hands over its frames.
-    fn take_frames(&self, map: &mut Map, range: &Range<u64>) -> Vec<(u64, Arc<Frame>)> {
+    fn drop_frames(&self, frames: &mut Frames, range: Range<u64>) {
         if !range.is_empty() {
             self.table.unmap(range.start, range.end);
+            frames.extract_if(range, |_, _| true).for_each(drop);
         }
-        map.frames.extract_if(range.clone(), |_, _| true).collect()
     }
 
     fn afford(&self, bytes: u64) -> Result<(), OutOfMemory> {

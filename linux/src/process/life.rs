@@ -93,7 +93,7 @@ impl Call<'_> {
         *self.regs = Regs::entering(image.entry, image.stack);
         {
             let mut setting = process.setting.lock();
-            (setting.program, setting.arguments) = (image.file, Arc::new(image.arguments));
+            (setting.program, setting.arguments) = (image.file, image.arguments);
             setting.space = Arc::downgrade(&image.space);
         }
         let opened = core::mem::take(&mut self.own.opened);
@@ -105,8 +105,7 @@ impl Call<'_> {
             state.timers.forget_posix();
             state.member(tid)?.name = image.name;
         }
-        let closed = process.files.lock().close_where(|_, slot| slot.close_on_exec);
-        closed.into_iter().for_each(|slot| process.closed(slot));
+        process.files.lock().close_where(|_, slot| slot.close_on_exec).for_each(|slot| process.closed(slot));
         process.run.return_memory(process.pid);
         self.announce_areas();
         Ok(())
@@ -126,8 +125,7 @@ impl Call<'_> {
         state.pass_on(&run.clock);
         drop(state);
         if let Some(status) = ended {
-            let closed = process.files.lock().close_where(|_, _| true);
-            closed.into_iter().for_each(|slot| process.closed(slot));
+            process.files.lock().close_where(|_, _| true).for_each(|slot| process.closed(slot));
             run.report(process, Change::Ended(status));
         } else {
             run.table.lock().waiters.wake();

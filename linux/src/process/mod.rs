@@ -84,7 +84,7 @@ impl Setting {
         all[RLIMIT_CORE as usize][0] = 0;
         all[RLIMIT_NOFILE as usize] = limits::DESCRIPTORS.into();
         all[RLIMIT_NPROC as usize] = [limits::THREADS as u64; 2];
-        let (program, arguments) = (image.file.clone(), Arc::new(image.arguments.clone()));
+        let (program, arguments) = (image.file.clone(), image.arguments.clone());
         Setting {
             directory,
             umask: 0o022,

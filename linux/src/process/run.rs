@@ -34,8 +34,9 @@ const FIRST_ID: u32 = 1000;
 const IDS: u32 = 0x1_0000;
 /// The parent of the first process and of orphans. It is no process, and reaps at once.
 pub const INIT: u32 = 1;
-/// The most notes, and the most missing calls, that a run keeps.
-const NOTES: usize = 16;
+/// The most crashes, and the most missing calls, that a run lists.
+const CRASHES: usize = 8;
+const MISSING: usize = 512;
 
 pub struct Run {
     pub linux: Arc<Linux>,
@@ -222,7 +223,7 @@ impl Run {
     pub fn abort(&self, why: String) {
         let mut table = self.table.lock();
         if !table.killed {
-            self.note(why);
+            self.log.lock().notes.push(why);
         }
         table.kill();
     }
@@ -242,17 +243,16 @@ impl Run {
         format!("out of memory (the machine has {} MiB)", self.memory().0 >> 20)
     }
 
-    /// Keeps a line to show after the run.
-    pub fn note(&self, line: String) {
+    pub fn note_crash(&self, line: String) {
         let notes = &mut self.log.lock().notes;
-        if notes.len() < NOTES && !notes.contains(&line) {
+        if notes.len() < CRASHES {
             notes.push(line);
         }
     }
 
     pub fn note_missing(&self, number: u64) {
         let missing = &mut self.log.lock().missing;
-        if missing.len() < NOTES {
+        if missing.len() < MISSING {
             missing.insert(number);
         }
     }

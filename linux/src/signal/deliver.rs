@@ -110,7 +110,8 @@ impl Call<'_> {
             let who = self.member(|member| String::from_utf8_lossy(&member.name).into_owned());
             let cause = self.own.crash.take().filter(|crash| crash.0 == signal);
             let cause = cause.map_or(String::new(), |(_, cause)| format!(": {cause}"));
-            self.run().note(format!("{who} (process {}) was killed by {name}{cause}", self.process.pid));
+            self.run()
+                .note_crash(format!("{who} (process {}) was killed by {name}{cause}", self.process.pid));
         }
         self.process.end(Status::Killed(signal as u8));
     }

@@ -60,12 +60,13 @@ impl Call<'_> {
 
     pub fn close_range(&self, first: u32, last: u32, flags: u32) -> Result<u64> {
         require(first <= last && flags & !CLOSE_RANGE_CLOEXEC == 0, EINVAL)?;
-        let closed = self.process.files.lock().close_where(|fd, slot| {
+        let mut files = self.process.files.lock();
+        let closed = files.close_where(|fd, slot| {
             let chosen = (first..=last).contains(&fd);
             slot.close_on_exec |= chosen;
             chosen && flags == 0
         });
-        closed.into_iter().for_each(|slot| self.process.closed(slot));
+        closed.for_each(|slot| self.process.closed(slot));
         Ok(0)
     }
 

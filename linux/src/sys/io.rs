@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 use crate::{
     errno::*,
     fs::{End, File, Kind, Node},
-    limits,
+    heap, limits,
     signal::Info,
     thread::Call,
 };
@@ -213,7 +213,12 @@ impl Call<'_> {
     ) -> Result<u64> {
         let (mut buffer, size) = (core::mem::take(&mut self.own.buffer), (total as usize).min(PIECE));
         if buffer.len() < size {
-            buffer.try_reserve_exact(size - buffer.len()).map_err(|_| ENOMEM)?;
+            let more = size - buffer.len();
+            // A small write still works when memory is gone, so that the program can say so.
+            if size > 1024 {
+                self.afford()?;
+            }
+            heap::reserve(&mut buffer, more)?;
             buffer.resize(size, 0);
         }
         let (mut done, mut outcome) = (0, Ok((0, true)));

@@ -112,9 +112,11 @@ impl Call<'_> {
 
     pub fn mprotect(&self, address: u64, length: u64, protection: u32) -> Result<u64> {
         require(address.is_multiple_of(PAGE) && protection & !(RIGHTS | PROT_GROWSDOWN) == 0, EINVAL)?;
-        let executable =
-            self.own.space.protect(&pages(address, length).ok_or(ENOMEM)?, protection & RIGHTS)?;
-        executable.iter().for_each(|area| self.announce_area(area));
+        let range = pages(address, length).ok_or(ENOMEM)?;
+        self.own.space.protect(&range, protection & RIGHTS)?;
+        if protection & PROT_EXEC != 0 {
+            self.own.space.each(range).for_each(|area| self.announce_area(&area));
+        }
         Ok(0)
     }
 

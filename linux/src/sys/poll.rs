@@ -10,9 +10,12 @@ use super::time::{nanoseconds, split};
 use crate::{
     errno::*,
     fs::{Epoll, File, Interest, Kind},
+    heap,
     thread::Call,
 };
 
+/// This many files can be watched even when memory is gone.
+const FEW: u64 = 32;
 /// The most events that one `epoll_wait` returns.
 const BATCH: usize = 1024;
 
@@ -41,10 +44,13 @@ const CLASSES: [u32; 3] = [POLLIN | POLLHUP | POLLERR, POLLOUT | POLLERR, POLLPR
 impl Call<'_> {
     pub fn poll(&mut self, address: u64, count: u64, timeout: Timeout, mask: u64) -> Result<u64> {
         require(count <= self.process.limit(RLIMIT_NOFILE), EINVAL)?;
-        let mut watches = vec![Watch::default(); count as usize];
+        if count > FEW {
+            self.afford()?;
+        }
+        let mut watches = heap::collect((0..count).map(|_| Watch::default()))?;
         self.read_bytes(address, watches.as_mut_bytes())?;
         watches.iter_mut().for_each(|watch| watch.found = 0);
-        let files: Vec<_> = watches.iter().map(|watch| self.file(watch.fd as u32)).collect();
+        let files = heap::collect(watches.iter().map(|watch| self.file(watch.fd as u32)))?;
         let ready = self.watch(timeout, mask, |waker| {
             for (watch, file) in watches.iter_mut().zip(&files).filter(|(watch, _)| watch.fd >= 0) {
                 let wanted = u32::from(watch.wanted) | POLLERR | POLLHUP;
@@ -64,6 +70,10 @@ impl Call<'_> {
             let mut wanted = found[class].clone();
             self.read_bytes(address, wanted.as_mut_bytes())?;
             for fd in (0..count).filter(|fd| wanted[fd / 64] >> (fd % 64) & 1 != 0) {
+                if watches.len() as u64 > FEW {
+                    self.afford()?;
+                }
+                heap::reserve(&mut watches, 1)?;
                 watches.push((class, fd, self.file(fd as u32)?));
             }
         }

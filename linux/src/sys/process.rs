@@ -11,6 +11,7 @@ use crate::{
     Regs, Status,
     errno::*,
     exec::{Request, Strings},
+    heap,
     kernel::USER_END,
     limits,
     process::{Change, Process, Relative, Start},
@@ -58,7 +59,8 @@ impl Call<'_> {
         let process = if has(CLONE_THREAD) {
             parent.clone()
         } else {
-            let (files, mut setting) = (parent.files.lock().clone(), parent.setting.lock().clone());
+            let files = parent.files.lock().for_child();
+            let (files, mut setting) = (files.inspect_err(exhausted)?, parent.setting.lock().clone());
             setting.space = Arc::downgrade(&space);
             let mut signals = parent.state.lock().signals.for_child();
             if flags & CLONE_CLEAR_SIGHAND != 0 {
@@ -183,7 +185,7 @@ impl Call<'_> {
             let string = self.read_string(pointer, limits::ARGUMENT)?;
             require(string.len() < limits::ARGUMENT, E2BIG)?;
             *room = room.checked_sub(string.len() + 9).ok_or(E2BIG)?;
-            strings.0.try_reserve(string.len() + 1).map_err(|_| ENOMEM)?;
+            heap::reserve(&mut strings.0, string.len() + 1)?;
             strings.push(&string);
             address += 8;
         }

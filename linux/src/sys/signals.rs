@@ -108,6 +108,7 @@ impl Call<'_> {
         info.signal = signal;
         let target = self.run().owner(tid.or(pid).ok_or(EINVAL)?)?;
         require(tid.is_none() || pid.is_none_or(|pid| pid == target.pid), ESRCH)?;
+        require(signal < SIGRTMIN || self.afford().is_ok(), EAGAIN)?;
         if signal != 0 {
             target.state.lock().send(tid, info)?;
         }

@@ -30,7 +30,12 @@ int main(int argc, char **argv) {
     IF("memory") for (char *page = anonymous(1L << 40, MAP_PRIVATE | MAP_NORESERVE);; page += PAGE) *page = 1;
     IF("vast") CHECK(anonymous(1L << 40, MAP_PRIVATE) != MAP_FAILED);
     IF("forks") for (;;) fork();
-    IF("zombies") for (;;) if (vfork() == 0) _exit(0);
+    IF("pipes") for (int ends[2];;) {
+        static char block[1 << 16];
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){16384, 16384});
+        if (pipe(ends) || write(ends[1], block, sizeof block) < 0)
+            *(char *)anonymous(PAGE, MAP_PRIVATE) = 1;
+    }
     IF("threads") for (;;) pthread_create(&thread, 0, idle, 0);
     IF("orphan") if (fork() == 0) for (;;) {}
     IF("files") {
