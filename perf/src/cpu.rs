@@ -71,6 +71,9 @@ pub(crate) struct Local<M: Pmu> {
     pub task: Hold<M>,
     /// Where the next program is built.
     pub spare: Box<Program<M>>,
+    /// The group whose switching on or off was the last change, and changed nothing else; or zero. The spare
+    /// is then the program from before, and serves for switching it back.
+    pub toggled: u64,
     /// Changes whenever the CPU's own events do, and differs between CPUs.
     pub stamp: u64,
     /// What the timer is set to.
@@ -106,6 +109,7 @@ impl<P: Platform> Cpu<P> {
             own: own.clone().hold(id),
             task: idle.clone().hold(id),
             spare: Box::default(),
+            toggled: 0,
             stamp: unique,
             deadline: NEVER,
             resume_at: NEVER,
@@ -182,9 +186,8 @@ impl<P: Platform> Cpu<P> {
         while self.postponed.take() {
             self.while_busy(on, |busy| {
                 busy.with_driver(|pmu, state, live, program| {
-                    pmu.interrupt(state, live, &mut Flush::new(self, on, program))
+                    pmu.interrupt(state, live, &mut Flush::<P>::new(on, program))
                 });
-                busy.after_interrupt();
             });
         }
     }

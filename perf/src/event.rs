@@ -128,11 +128,8 @@ pub(crate) struct Event<M: Pmu> {
 
     pub enabled: Stopwatch,
     pub running: Stopwatch,
-    /// The counter's total at the last reset.
-    pub zero: Word,
+
     slices: Mutex<SliceLog>,
-    /// Its own mapping.
-    pub page: Link<Buffer>,
 
     /// Empty in a leader.
     pub leader: Link<Self>,
@@ -197,9 +194,9 @@ impl<M: Pmu> Event<M> {
             state: Word::default(),
             enabled: Stopwatch::default(),
             running: Stopwatch::default(),
-            zero: Word::default(),
+
             slices: Mutex::default(),
-            page: Link::default(),
+
             leader: Link::default(),
             next_member: Link::default(),
             next_watcher: Link::default(),
@@ -270,7 +267,7 @@ impl<M: Pmu> Event<M> {
 
     #[inline(always)]
     pub fn count(&self, now: u64) -> u64 {
-        self.total(now).wrapping_sub(self.zero.get())
+        self.total(now).wrapping_sub(self.counter.zero.get())
     }
 
     /// Ends a time slice. The count must have been folded in.
@@ -281,7 +278,7 @@ impl<M: Pmu> Event<M> {
 
     pub fn reset(&self, now: u64) {
         let (total, running) = (self.total(now), self.times(now).1);
-        self.zero.set(total);
+        self.counter.zero.set(total);
         *self.slices.lock() = SliceLog { slices: Slices::default(), total, running };
     }
 

@@ -15,7 +15,7 @@ use crate::{
     overflow::{SECOND_NS, switch_off_spent},
     pmu::Pmu,
     service,
-    visit::{Visit, visit, visit_often},
+    visit::{Visit, visit},
 };
 
 type Work<'a, P> = dyn FnMut(&mut Visit<'_, '_, P>, &Event<<P as Platform>::Pmu>) + Send + 'a;
@@ -23,6 +23,8 @@ type Work<'a, P> = dyn FnMut(&mut Visit<'_, '_, P>, &Event<<P as Platform>::Pmu>
 pub(crate) struct Handle<P: Platform> {
     pub perf: &'static Perf<P>,
     pub event: Arc<Event<P::Pmu>>,
+    /// Whether a read-out is this event's own count and nothing else.
+    pub reads_count_only: bool,
     /// Owns the target of the family's output link.
     pub output: Mutex<Option<Arc<Buffer>>>,
 }
@@ -51,15 +53,33 @@ impl<P: Platform> Handle<P> {
         }
     }
 
+    /// Switches the leader of one of the caller's own groups, if that is all there is to do.
     #[inline(always)]
+    fn toggle_here(&self, scope: Scope, on: bool) -> bool {
+        let event = &*self.event;
+        !event.family.inherits
+            && masked::<P, _>(
+                #[inline(always)]
+                |irqs| {
+                    let cpu = P::cpu().filter(|cpu| core::ptr::eq(cpu.current(irqs), &*event.context))?;
+                    let alone = scope == Scope::Event || event.next_member.get(irqs).is_none();
+                    let flips = event.is(if on { State::Off } else { State::On });
+                    if !(alone && flips && event.leader.get(irqs).is_none()) {
+                        return None;
+                    }
+                    cpu.try_enter(
+                        irqs,
+                        #[inline(always)]
+                        |busy| busy.toggle(irqs, event, on),
+                    )
+                },
+            )
+            .is_some()
+    }
+
+    #[inline(never)]
     fn set_state(&self, scope: Scope, state: State) {
-        #[inline(always)]
-        fn apply<P: Platform>(
-            visit: &mut Visit<'_, '_, P>,
-            event: &Event<P::Pmu>,
-            scope: Scope,
-            state: State,
-        ) {
+        self.for_copies(|visit, event| {
             let mut changed = false;
             for member in in_scope(visit.irqs, event, scope) {
                 // Switching off leaves the error state as it is.
@@ -71,12 +91,24 @@ impl<P: Platform> Handle<P> {
             if changed {
                 visit.reschedule();
             }
-        }
-        if self.event.family.inherits {
-            self.for_copies(|visit, event| apply(visit, event, scope, state));
-        } else {
-            visit_often::<P>(&self.event.context, move |visit| apply(visit, &self.event, scope, state));
-        }
+        });
+    }
+
+    /// The count of a hardware event that is on one of this CPU's counters.
+    #[inline(always)]
+    fn count_here(&self) -> Option<u64> {
+        let event = &*self.event;
+        masked::<P, _>(
+            #[inline(always)]
+            |irqs| {
+                let folded = P::cpu()?.try_enter(
+                    irqs,
+                    #[inline(always)]
+                    |busy| busy.fold(event),
+                )?;
+                folded.then(|| event.counter.total().wrapping_sub(event.counter.zero.get()))
+            },
+        )
     }
 
     /// The read-out of a thread's own event, alone and not inherited, without leaving this CPU.
@@ -92,10 +124,7 @@ impl<P: Platform> Handle<P> {
                 return None;
             }
             cpu.try_enter(irqs, |busy| busy.fold(event))?;
-            if format.is_empty() && event.source.pmu() != 0 {
-                out[0] = event.count(0);
-                return Some(1);
-            }
+
             let (now, mut words) = (P::now(), 0);
             format_read_out(format, event.times(now), 1, iter::once(event.value(now)), |word| {
                 out[words] = word;
@@ -107,6 +136,9 @@ impl<P: Platform> Handle<P> {
 
     #[inline(never)]
     fn read_anywhere(&self, out: &mut [u64]) -> Result<usize> {
+        if let Some(words) = out.first_chunk_mut().and_then(|out| self.read_here(out)) {
+            return Ok(words);
+        }
         if self.event.is(State::Error) {
             return Ok(0);
         }
@@ -166,10 +198,14 @@ impl<P: Platform> service::Event for Handle<P> {
     }
 
     fn read(&self, out: &mut [u64]) -> Result<usize> {
-        match out.first_chunk_mut().and_then(|out| self.read_here(out)) {
-            Some(words) => Ok(words),
-            None => self.read_anywhere(out),
+        if self.reads_count_only
+            && let [first, ..] = out
+            && let Some(count) = self.count_here()
+        {
+            *first = count;
+            return Ok(1);
         }
+        self.read_anywhere(out)
     }
 
     fn reading(&self) -> Reading {
@@ -185,11 +221,15 @@ impl<P: Platform> service::Event for Handle<P> {
     }
 
     fn enable(&self, scope: Scope) {
-        self.set_state(scope, State::On);
+        if !self.toggle_here(scope, true) {
+            self.set_state(scope, State::On);
+        }
     }
 
     fn disable(&self, scope: Scope) {
-        self.set_state(scope, State::Off);
+        if !self.toggle_here(scope, false) {
+            self.set_state(scope, State::Off);
+        }
     }
 
     fn reset(&self, scope: Scope) {
@@ -251,7 +291,7 @@ impl<P: Platform> service::Event for Handle<P> {
 
     fn pause_output(&self, paused: bool) -> Result<()> {
         let buffer = self.buffer().filter(|buffer| buffer.ring.has_data());
-        buffer.ok_or_else(|| Invalid.because("the event has no ring"))?.ring.paused.set(paused);
+        buffer.ok_or_else(|| Invalid.because("the event has no ring"))?.ring.pause(paused);
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use crate::{
     InNmi, IrqsOff, Level, Platform, Task,
     abi::software::{CONTEXT_SWITCHES, CPU_MIGRATIONS, PAGE_FAULTS, PAGE_FAULTS_MIN},
     link::StaticLink,
-    overflow::Interrupt,
+    overflow::Samples,
     pmu::Pmu,
     software,
     trace::Tracepoint,
@@ -34,13 +34,19 @@ pub fn switch<P: Platform>(irqs: &IrqsOff, next: Option<&Task>) {
 #[inline(always)]
 pub fn nmi<P: Platform>(nmi: &InNmi, regs: &P::Regs) -> bool {
     let Some(cpu) = P::cpu() else { return false };
-    let claimed = cpu.try_enter(nmi, |busy| {
-        let claimed = busy.with_driver(|pmu, state, live, program| {
-            pmu.interrupt(state, live, &mut Interrupt { cpu, on: nmi, events: program.events(), regs })
-        });
-        busy.after_interrupt();
-        claimed == Some(true)
-    });
+    let claimed = cpu.try_enter(
+        nmi,
+        #[inline(always)]
+        |busy| {
+            Some(true)
+                == busy.with_driver(
+                    #[inline(always)]
+                    |pmu, state, live, program| {
+                        pmu.interrupt(state, live, &mut Samples::<P, true>::at(nmi, program, regs))
+                    },
+                )
+        },
+    );
     match claimed {
         None => cpu.postpone(),
         Some(false) => _ = cpu.tally.unclaimed_nmis.add_atomic(1),

@@ -33,6 +33,13 @@ impl<T> Link<T> {
         unsafe { self.0.load(Acquire).as_ref() }
     }
 
+    /// As `get`, for a link in a counter. A driver is lent those only by the holder of their context.
+    #[inline(always)]
+    pub fn get_for_driver(&self) -> Option<&T> {
+        // SAFETY: as in `get`.
+        unsafe { self.0.load(Acquire).as_ref() }
+    }
+
     /// # Safety
     /// `target` must live until the link has been changed again and its readers are gone, as the
     /// module describes.

@@ -61,7 +61,7 @@ impl<P: Platform> Handle<P> {
         visit::<P, _>(&self.event.context, |visit| {
             visit.hold().mapped += 1;
             // SAFETY: the attachment owns the buffer, and clears this link in a visit before it lets go.
-            unsafe { self.event.page.set(Some(&buffer)) };
+            unsafe { self.event.counter.page.set(Some(&buffer)) };
             visit.fold(&self.event);
             visit.refresh_page(&self.event);
         });
@@ -72,7 +72,8 @@ impl<P: Platform> Handle<P> {
     pub fn redirect(&self, other: Option<&Self>) -> Result<()> {
         let buffer = other.map(|other| self.shared_buffer(other)).transpose()?;
         let mut output = self.output.lock();
-        let mapped = visit::<P, _>(&self.event.context, |visit| self.event.page.get(visit.irqs).is_some());
+        let mapped =
+            visit::<P, _>(&self.event.context, |visit| self.event.counter.page.get(visit.irqs).is_some());
         Busy.when(mapped, "the event has a mapping of its own")?;
         self.attach(&mut output, buffer);
         Ok(())
@@ -101,14 +102,14 @@ impl<P: Platform> Drop for Attachment<P> {
         // A new mapping may have taken this one's place already.
         visit::<P, _>(&event.context, |visit| {
             visit.hold().mapped -= 1;
-            if event.page.get(visit.irqs).is_some_and(|page| core::ptr::eq(page, &**buffer)) {
-                event.page.clear();
+            if event.counter.page.get(visit.irqs).is_some_and(|page| core::ptr::eq(page, &**buffer)) {
+                event.counter.page.clear();
             }
         });
         if output.as_ref().is_some_and(|output| Arc::ptr_eq(output, buffer)) {
             self.handle.attach(&mut output, None);
         }
         // Events that were redirected here keep the memory, and write nothing more to it.
-        buffer.ring.paused.set(true);
+        buffer.ring.pause(true);
     }
 }

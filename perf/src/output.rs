@@ -76,34 +76,22 @@ impl<'a, P: Platform> Output<'a, P> {
     #[inline(always)]
     pub fn write(self, type_: u32, misc: u16, words: usize, body: impl FnOnce(&mut Reservation<'_>)) {
         let ring = &self.buffer.ring;
-        let record = if ring.lost.load(Relaxed) == 0 {
-            ring.reserve_raw(self.on, words)
-        } else {
-            self.reserve_after_loss(words)
-        };
-        let Some(mut record) = record else {
-            return lose(self.buffer, &self.event.family.lost);
-        };
-        record.header(type_, misc, words);
-        body(&mut record);
-        if let Some(head) = record.publish()
-            && head.wrapping_sub(self.buffer.woken_at.get()) > self.buffer.watermark
-        {
-            pass_mark(self.cpu, self.buffer, head, self.event.attr.has(AttrFlags::WRITE_BACKWARD));
+        let lost_words = if ring.lost.load(Relaxed) == 0 { 0 } else { 3 + self.id_words() };
+        if let Some(mut record) = ring.reserve_raw(self.on, lost_words + words) {
+            if lost_words != 0 {
+                record.header(record_type::LOST, 0, lost_words);
+                record.push(self.event.family.id);
+                record.push(ring.lost.swap(0, Relaxed));
+                self.push_id(&mut record);
+            }
+            record.header(type_, misc, words);
+            body(&mut record);
+            record.commit();
+        } else if ring.has_data() && self.buffer.is_mapped() {
+            ring.lost.fetch_add(1, Relaxed);
+            self.event.family.lost.add_atomic(1);
         }
-    }
-
-    /// Reserves `words` together with a LOST record, and writes that.
-    #[cold]
-    #[inline(never)]
-    fn reserve_after_loss(self, words: usize) -> Option<Reservation<'a>> {
-        let lost_words = 3 + self.id_words();
-        let mut record = self.buffer.ring.reserve_raw(self.on, lost_words + words)?;
-        record.header(record_type::LOST, 0, lost_words);
-        record.push(self.event.family.id);
-        record.push(self.buffer.ring.lost.swap(0, Relaxed));
-        self.push_id(&mut record);
-        Some(record)
+        after_write(self.cpu, self.buffer);
     }
 
     /// Writes a record that is not a sample: a header, `words` from `body`, and the event's identity.
@@ -150,24 +138,15 @@ impl<'a, P: Platform> Output<'a, P> {
     }
 }
 
-#[cold]
+/// Wakes the reader if a mark has been passed, and lets samples go the short way up to the next.
 #[inline(never)]
-fn lose(buffer: &Buffer, by_event: &Word) {
-    if buffer.ring.has_data() && buffer.is_mapped() {
-        buffer.ring.lost.fetch_add(1, Relaxed);
-        by_event.add_atomic(1);
-    }
-}
-
-#[cold]
-#[inline(never)]
-fn pass_mark<P: Platform>(cpu: &Cpu<P>, buffer: &Buffer, head: u64, backward: bool) {
-    let written = if backward { head.wrapping_neg() } else { head };
-    let since = written.saturating_sub(buffer.woken_at.get());
+fn after_write<P: Platform>(cpu: &Cpu<P>, buffer: &Buffer) {
+    let since = buffer.ring.written().saturating_sub(buffer.woken_at.get());
     if since > buffer.watermark {
         buffer.woken_at.add(since - (since - 1) % buffer.watermark.max(1) - 1);
         wake_reader(cpu, buffer);
     }
+    buffer.ring.open_quick(buffer.woken_at.get() + buffer.watermark);
 }
 
 pub(crate) fn wake_reader<P: Platform>(cpu: &Cpu<P>, buffer: &Buffer) {

@@ -15,6 +15,7 @@ use crate::{
     pmu::{Pmu, Precise, Sink, Verdict},
     program::Program,
     sample::Occurrence,
+    token::Pinned,
     word::{Flag, Word},
 };
 
@@ -158,29 +159,42 @@ pub(crate) fn resume<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, hold: &Hold<P::Pmu>)
     }
 }
 
+/// Writes a sample that needs nothing else done, if that can go the short way.
+#[inline(always)]
+pub(crate) fn sample_quickly<P: Platform>(
+    cpu: &Cpu<P>,
+    on: &OnCpu,
+    event: &Event<P::Pmu>,
+    now: u64,
+    occurrence: &Occurrence<'_, P>,
+) -> bool {
+    if event.pace.has_duties.get() {
+        return false;
+    }
+    let Some(out) = Output::of(cpu, on, event, now) else { return true };
+    occurrence.try_write(out)
+}
+
 /// Does what else a sample of `event` entails, and writes it. The period must not change while records
 /// that were taken under it are still to come.
-#[inline(always)]
+#[inline(never)]
 pub(crate) fn sample<P: Platform>(
     cpu: &Cpu<P>,
     on: &OnCpu,
     event: &Event<P::Pmu>,
     now: u64,
-    occurrence: Occurrence<'_, P>,
-    mut verdict: Verdict,
+    occurrence: &Occurrence<'_, P>,
     may_retune: bool,
 ) -> Verdict {
-    if event.pace.has_duties.get() {
-        match do_duties(cpu, on, event, may_retune) {
-            None => return Verdict::Stop,
-            Some(Verdict::Stop) => verdict = Verdict::Stop,
-            Some(Verdict::Continue) => {}
-        }
-    }
-    if let Some(out) = Output::of(cpu, on, event, now) {
+    let duties = if event.pace.has_duties.get() {
+        do_duties(cpu, on, event, may_retune)
+    } else {
+        Some(Verdict::Continue)
+    };
+    if let Some(out) = Output::of(cpu, on, event, now).filter(|_| duties.is_some()) {
         occurrence.write(out);
     }
-    verdict
+    duties.unwrap_or(Verdict::Stop)
 }
 
 /// Returns `None` if the event is past its limit, and takes no sample.
@@ -251,64 +265,98 @@ pub(crate) fn next_period<M: Pmu>(event: &Event<M>) -> u64 {
     period
 }
 
-/// Takes the driver's samples during an interrupt.
-pub(crate) struct Interrupt<'a, P: Platform> {
-    pub cpu: &'a Cpu<P>,
-    pub on: &'a OnCpu,
-    pub events: &'a [&'a Event<P::Pmu>],
-    pub regs: &'a P::Regs,
+/// Takes the driver's samples: in an interrupt, which has `regs`, or as the driver commits or reads.
+pub(crate) struct Samples<'a, P: Platform, const INTERRUPT: bool> {
+    program: &'a Program<P::Pmu>,
+    regs: Option<&'a P::Regs>,
+    on: Pinned<'a>,
 }
 
-impl<P: Platform> Interrupt<'_, P> {
+pub(crate) type Flush<'a, P> = Samples<'a, P, false>;
+
+impl<'a, P: Platform> Flush<'a, P> {
     #[inline(always)]
-    fn overflow_at(&self, event: &Event<P::Pmu>, regs: &P::Regs) -> Verdict {
-        let (period, now) = (next_period(event), P::now());
-        let verdict = count_interrupt(self.cpu, self.on, event, now);
-        sample(self.cpu, self.on, event, now, Occurrence::at(regs, period), verdict, true)
-    }
-
-    /// The interrupt for an event of ring 3 has landed in the kernel. The nearest true place is where
-    /// the thread came in.
-    #[cold]
-    #[inline(never)]
-    fn overflow_after_skid(cpu: &Cpu<P>, on: &OnCpu, event: &Event<P::Pmu>, regs: &P::Regs) -> Verdict {
-        Interrupt { cpu, on, events: &[], regs }.overflow_at(event, P::user_regs().as_ref().unwrap_or(regs))
+    pub fn new(on: &'a OnCpu, program: &'a Program<P::Pmu>) -> Self {
+        Self { program, regs: None, on: Pinned::new(on) }
     }
 }
 
-impl<P: Platform> Sink for Interrupt<'_, P> {
+impl<'a, P: Platform> Samples<'a, P, true> {
+    #[inline(always)]
+    pub fn at(on: &'a OnCpu, program: &'a Program<P::Pmu>, regs: &'a P::Regs) -> Self {
+        Self { program, regs: Some(regs), on: Pinned::new(on) }
+    }
+}
+
+#[inline(always)]
+fn overflow_at<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event<P::Pmu>, regs: &P::Regs) -> Verdict {
+    let (period, now) = (next_period(event), P::now());
+    let verdict = count_interrupt(cpu, on, event, now);
+    if sample_quickly(cpu, on, event, now, &Occurrence::at(regs, period)) {
+        return verdict;
+    }
+    either(verdict, sample(cpu, on, event, now, &Occurrence::at(regs, period), true))
+}
+
+/// There was no interrupt, or it has landed in the kernel. For an event of ring 3, the nearest true place
+/// is then where the thread came in.
+#[inline(never)]
+fn overflow_in_kernel<P: Platform>(
+    cpu: &Cpu<P>,
+    on: &OnCpu,
+    event: &Event<P::Pmu>,
+    regs: Option<&P::Regs>,
+) -> Verdict {
+    let (here, user) =
+        (P::current_regs(), event.attr.has(AttrFlags::EXCLUDE_KERNEL).then(P::user_regs).flatten());
+    overflow_at(cpu, on, event, user.as_ref().or(regs).unwrap_or(&here))
+}
+
+#[inline(always)]
+fn either(one: Verdict, other: Verdict) -> Verdict {
+    if one == Verdict::Stop { one } else { other }
+}
+
+impl<P: Platform, const INTERRUPT: bool> Sink for Samples<'_, P, INTERRUPT> {
     #[inline(always)]
     fn overflow(&mut self, index: usize) -> Verdict {
-        let Some(event) = self.events.get(index) else { return Verdict::Continue };
-        if !P::is_user(self.regs) && event.attr.has(AttrFlags::EXCLUDE_KERNEL) {
-            return Self::overflow_after_skid(self.cpu, self.on, event, self.regs);
+        let (Some(cpu), Some(event)) = (P::cpu(), self.program.events().get(index)) else {
+            return Verdict::Continue;
+        };
+        match self.regs {
+            Some(regs) if INTERRUPT && P::is_user(regs) => overflow_at(cpu, &self.on, event, regs),
+            regs => overflow_in_kernel(cpu, &self.on, event, regs),
         }
-        self.overflow_at(event, self.regs)
     }
 
     #[inline(always)]
     fn record(&mut self, index: usize, record: &Precise<'_>, last: bool) -> Verdict {
-        let Some(event) = self.events.get(index) else { return Verdict::Continue };
-        let verdict =
-            if last { count_interrupt(self.cpu, self.on, event, P::now()) } else { Verdict::Continue };
+        let (Some(cpu), Some(event)) = (P::cpu(), self.program.events().get(index)) else {
+            return Verdict::Continue;
+        };
+        let (on, period) = (&*self.on, event.counter.period());
+        let verdict = if last { count_interrupt(cpu, on, event, P::now()) } else { Verdict::Continue };
         let time =
             record.ticks.zip(P::clock_scale()).map_or_else(P::now, |(ticks, scale)| scale.nanoseconds(ticks));
-        let at = Occurrence::at(self.regs, event.counter.period());
-        sample(
-            self.cpu,
-            self.on,
-            event,
-            time,
-            Occurrence { addr: record.addr, precise: Some(record), ..at },
-            verdict,
-            last,
-        )
+        // The short way takes nothing from the registers, so none are really gathered for it.
+        if sample_quickly(cpu, on, event, time, &Occurrence::precise(&P::current_regs(), period, record)) {
+            return verdict;
+        }
+        let here;
+        let regs = match self.regs {
+            Some(regs) => regs,
+            None => {
+                here = P::current_regs();
+                &here
+            }
+        };
+        either(verdict, sample(cpu, on, event, time, &Occurrence::precise(regs, period, &{ *record }), last))
     }
 
     #[inline(always)]
     fn lost(&mut self, index: usize, samples: u64) {
-        if let Some(event) = self.events.get(index) {
-            log_lost(self.cpu, self.on, event, samples);
+        if let (Some(cpu), Some(event)) = (P::cpu(), self.program.events().get(index)) {
+            log_lost(cpu, &self.on, event, samples);
         }
     }
 }
@@ -318,44 +366,5 @@ fn log_lost<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event<P::Pmu>, sample
     event.family.lost.add_atomic(samples);
     if let Some(out) = Output::of(cpu, on, event, P::now()) {
         out.record_words(record_type::LOST_SAMPLES, &[samples]);
-    }
-}
-
-/// Takes the samples that the driver finds outside an interrupt, as it commits or reads.
-pub(crate) struct Flush<'a, P: Platform> {
-    cpu: &'a Cpu<P>,
-    on: &'a OnCpu,
-    program: &'a Program<P::Pmu>,
-}
-
-impl<'a, P: Platform> Flush<'a, P> {
-    #[inline(always)]
-    pub fn new(cpu: &'a Cpu<P>, on: &'a OnCpu, program: &'a Program<P::Pmu>) -> Self {
-        Self { cpu, on, program }
-    }
-
-    #[inline(always)]
-    fn at<'b>(&'b self, regs: &'b P::Regs) -> Interrupt<'b, P> {
-        Interrupt { cpu: self.cpu, on: self.on, events: self.program.events(), regs }
-    }
-}
-
-impl<P: Platform> Sink for Flush<'_, P> {
-    #[cold]
-    #[inline(never)]
-    fn overflow(&mut self, index: usize) -> Verdict {
-        self.at(&P::current_regs()).overflow(index)
-    }
-
-    #[inline(never)]
-    fn record(&mut self, index: usize, record: &Precise<'_>, last: bool) -> Verdict {
-        self.at(&P::current_regs()).record(index, record, last)
-    }
-
-    #[cold]
-    fn lost(&mut self, index: usize, samples: u64) {
-        if let Some(event) = self.program.events().get(index) {
-            log_lost(self.cpu, self.on, event, samples);
-        }
     }
 }

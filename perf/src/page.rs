@@ -16,18 +16,23 @@ use crate::{
     Cpu, OnCpu, Platform,
     abi::{Capabilities, UserPage},
     event::Event,
+    link::Link,
+    output::Buffer,
     pmu::Pmu,
     ring::Ring,
+    word::Word,
 };
 
 /// The word that holds `lock` and `index`.
 const LOCK: usize = offset_of!(UserPage, lock);
+/// Kept clear, so that the lock never carries into the index.
+const LOCK_CARRY: u64 = 1 << 31;
 const OFFSET: usize = offset_of!(UserPage, offset);
 
 /// Rewrites the page of `event`, if it has one. The caller holds its context.
 #[inline(always)]
 pub(crate) fn refresh<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event<P::Pmu>, now: u64) {
-    if let Some(buffer) = event.page.get(on) {
+    if let Some(buffer) = event.counter.page.get(on) {
         write(cpu, &buffer.ring, event, now);
     }
 }
@@ -57,25 +62,23 @@ fn write<P: Platform>(cpu: &Cpu<P>, ring: &Ring, event: &Event<P::Pmu>, now: u64
     let lock = ring.page::<LOCK>().load(Relaxed) as u32 | 1;
     ring.page::<LOCK>().store(lock.into(), Relaxed);
     fence(Release);
-    ring.page::<OFFSET>().store(total.wrapping_sub(event.zero.get()), Relaxed);
+    ring.page::<OFFSET>().store(total.wrapping_sub(counter.zero.get()), Relaxed);
     ring.page::<{ offset_of!(UserPage, time_enabled) }>().store(enabled, Relaxed);
     ring.page::<{ offset_of!(UserPage, time_running) }>().store(running, Relaxed);
     ring.page::<{ offset_of!(UserPage, capabilities) }>().store(capabilities.bits(), Relaxed);
     ring.page::<{ offset_of!(UserPage, pmc_width) }>().store(widths, Relaxed);
     ring.page::<{ offset_of!(UserPage, time_offset) }>().store(time_offset, Relaxed);
     ring.page::<{ offset_of!(UserPage, time_zero) }>().store(time_zero, Relaxed);
-    ring.page::<LOCK>().store(u64::from(lock.wrapping_add(1)) | index << 32, Release);
+    ring.page::<LOCK>().store(u64::from(lock.wrapping_add(1)) & !LOCK_CARRY | index << 32, Release);
 }
 
 /// Follows a reload of the counter. Only a reader on this CPU can use `rdpmc`, and it cannot run between
 /// the two stores, so the lock need not be odd.
 #[inline(always)]
-pub(crate) fn refresh_offset<M: Pmu>(on: &OnCpu, event: &Event<M>) {
-    if let Some(buffer) = event.page.get(on) {
-        let word = buffer.ring.page::<LOCK>().load(Relaxed);
-        let index = word & !u64::from(u32::MAX);
-        let total = if index == 0 { event.counter.total() } else { event.counter.bias.get() };
-        buffer.ring.page::<OFFSET>().store(total.wrapping_sub(event.zero.get()), Relaxed);
-        buffer.ring.page::<LOCK>().store(index | u64::from((word as u32).wrapping_add(2)), Release);
+pub(crate) fn refresh_offset(page: &Link<Buffer>, bias: u64, zero: &Word) {
+    if let Some(buffer) = page.get_for_driver() {
+        let (offset, lock) = (buffer.ring.page::<OFFSET>(), buffer.ring.page::<LOCK>());
+        offset.store(bias.wrapping_sub(zero.get()), Relaxed);
+        lock.store(lock.load(Relaxed).wrapping_add(2) & !LOCK_CARRY, Release);
     }
 }

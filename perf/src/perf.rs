@@ -1,7 +1,6 @@
 //! The core itself: its CPUs, its settings, and opening events.
 
 use alloc::{boxed::Box, format, sync::Arc, vec::Vec};
-use core::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use spin::Mutex;
 
@@ -89,11 +88,13 @@ impl<P: Platform> Perf<P> {
 
     /// Makes `tracepoints` available to events. The core's own are always there.
     pub fn register(&self, tracepoints: &[&'static Tracepoint]) {
-        static LAST_ID: AtomicU16 = AtomicU16::new(0);
+        static LAST_ID: Word = Word::new(0);
         let mut known = self.tracepoints.lock();
         for &tracepoint in tracepoints {
-            tracepoint.id.call_once(|| LAST_ID.fetch_add(1, Relaxed) + 1);
-            tracepoint.handler.call_once(|| software::on_tracepoint::<P>);
+            tracepoint.handler.call_once(|| {
+                tracepoint.id.set(LAST_ID.add_atomic(1));
+                software::on_tracepoint::<P>
+            });
             if !known.iter().any(|other| other.id() == tracepoint.id()) {
                 known.push(tracepoint);
             }
@@ -187,7 +188,8 @@ impl<P: Platform> Service for Perf<P> {
             Ok::<_, Error>(())
         })?;
         drop(families);
-        Ok(Arc::new(Handle { perf: this_cpu::<P>().perf, event, output: Mutex::new(None) }))
+        let reads_count_only = attr.read_format.is_empty() && !event.family.inherits;
+        Ok(Arc::new(Handle { perf: this_cpu::<P>().perf, event, reads_count_only, output: Mutex::new(None) }))
     }
 
     fn probe(&self, attr: &Attr) -> Result<Fidelity> {

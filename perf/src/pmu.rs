@@ -13,6 +13,9 @@ use alloc::string::String;
 use crate::{
     ErrorKind, PmuInfo, Result,
     abi::{Attr, reg},
+    link::Link,
+    output::Buffer,
+    page,
     word::{Flag, Word},
 };
 
@@ -159,7 +162,6 @@ pub struct Precise<'a> {
 }
 
 /// An event as its driver sees it: a configuration, a count, and the distance to the next sample.
-#[derive(Debug)]
 pub struct Counter<C> {
     pub(crate) config: C,
     /// Never reset, so that `due` and `bias` need no adjusting.
@@ -172,6 +174,10 @@ pub struct Counter<C> {
     pub(crate) rdpmc_index: Word,
     /// `total`, less the hardware's signed value.
     pub(crate) bias: Word,
+    /// `total` at the last reset.
+    pub(crate) zero: Word,
+    /// The event's own mapping.
+    pub(crate) page: Link<Buffer>,
 }
 
 impl<C> Counter<C> {
@@ -186,6 +192,8 @@ impl<C> Counter<C> {
             reads_group: false,
             rdpmc_index: Word::new(0),
             bias: Word::new(0),
+            zero: Word::new(0),
+            page: Link::default(),
         }
     }
 
@@ -243,7 +251,11 @@ impl<C> Counter<C> {
     #[inline(always)]
     pub fn loaded(&self, rdpmc_index: u32, value: i64) {
         self.rdpmc_index.set(rdpmc_index.into());
-        self.bias.set(self.total.get().wrapping_sub(value as u64));
+        let bias = self.total.get().wrapping_sub(value as u64);
+        self.bias.set(bias);
+        if rdpmc_index != 0 {
+            page::refresh_offset(&self.page, bias, &self.zero);
+        }
     }
 }
 

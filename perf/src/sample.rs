@@ -1,7 +1,7 @@
 //! Writing a sample.
 //!
-//! Whatever can fault is done outside the reservation where it can be, and tolerated where it cannot. The
-//! common fields have a path of their own, which knows the record's size in advance.
+//! Whatever can fault is done outside the reservation where it can be, and tolerated where it cannot. A
+//! sample of only the common fields tries the ring's short way first.
 
 use arrayvec::ArrayVec;
 
@@ -13,15 +13,17 @@ use crate::{
     },
     output::Output,
     pmu::Precise,
-    ring::{MAX_RECORD_WORDS, Reservation},
+    ring::{MAX_RECORD_WORDS, Push, Reservation},
     trace,
-    trace::WriteSample,
+    trace::{Trace, WriteSample},
 };
 
 /// The fields before `READ`, each one word.
 const LEADING: S = S::ID_FIELDS.union(S::IP).union(S::ADDR).union(S::PERIOD);
 /// The fields of one word each that say what a precise event cost.
 const COSTS: S = S::WEIGHT.union(S::WEIGHT_STRUCT).union(S::DATA_SRC);
+/// The fields that the short way can write, besides a call chain.
+const QUICK: S = LEADING.union(COSTS).union(S::RAW);
 /// The fields that come from the page tables.
 const PAGES: S = S::PHYS_ADDR.union(S::DATA_PAGE_SIZE).union(S::CODE_PAGE_SIZE);
 /// Every field that can be asked for.
@@ -45,6 +47,7 @@ pub(crate) fn fixed_words(attr: &Attr) -> usize {
 pub(crate) struct Occurrence<'a, P: Platform> {
     /// Where the CPU was interrupted.
     pub regs: &'a P::Regs,
+    pub ip: u64,
     pub period: u64,
     pub addr: u64,
     /// A tracepoint's data, with its length in front and in whole words.
@@ -55,12 +58,12 @@ pub(crate) struct Occurrence<'a, P: Platform> {
 impl<'a, P: Platform> Occurrence<'a, P> {
     #[inline(always)]
     pub fn at(regs: &'a P::Regs, period: u64) -> Self {
-        Self { regs, period, addr: 0, raw: &[], precise: None }
+        Self { regs, ip: P::register(regs, reg::IP), period, addr: 0, raw: &[], precise: None }
     }
 
     #[inline(always)]
-    fn ip(&self) -> u64 {
-        self.precise.map_or_else(|| P::register(self.regs, reg::IP), |precise| precise.ip)
+    pub fn precise(regs: &'a P::Regs, period: u64, record: &'a Precise<'a>) -> Self {
+        Self { regs, ip: record.ip, period, addr: record.addr, raw: &[], precise: Some(record) }
     }
 
     #[inline(always)]
@@ -71,16 +74,16 @@ impl<'a, P: Platform> Occurrence<'a, P> {
     }
 
     #[inline(always)]
-    fn push_leading(&self, out: Output<'_, P>, record: &mut Reservation<'_>) {
+    fn push_leading(&self, out: Output<'_, P>, record: &mut impl Push) {
         let (fields, event) = (out.event.attr.sample_type, out.event);
         // The usual three come after one test, and the others are skipped by another.
         if fields & (S::IDENTIFIER | S::IP | S::TID | S::TIME) == S::IP | S::TID | S::TIME {
-            record.push(self.ip());
+            record.push(self.ip);
             record.push(out.ids);
             record.push(out.now);
         } else {
             push_if(record, fields, S::IDENTIFIER, || event.family.id);
-            push_if(record, fields, S::IP, || self.ip());
+            push_if(record, fields, S::IP, || self.ip);
             push_if(record, fields, S::TID, || out.ids);
             push_if(record, fields, S::TIME, || out.now);
         }
@@ -94,7 +97,7 @@ impl<'a, P: Platform> Occurrence<'a, P> {
     }
 
     #[inline(always)]
-    fn push_costs(&self, fields: S, record: &mut Reservation<'_>) {
+    fn push_costs(&self, fields: S, record: &mut impl Push) {
         if fields.intersects(COSTS) {
             let (weight, source) = self.precise.map_or((0, 0), |precise| (precise.weight, precise.data_src));
             push_if(record, fields, S::WEIGHT | S::WEIGHT_STRUCT, || weight);
@@ -103,7 +106,7 @@ impl<'a, P: Platform> Occurrence<'a, P> {
     }
 
     #[inline(always)]
-    fn push_raw(&self, record: &mut Reservation<'_>) {
+    fn push_raw(&self, record: &mut impl Push) {
         // With nothing to say, the field is a length of 4 and as many zeros.
         if self.raw.is_empty() { record.push(4) } else { record.push_bytes(self.raw) }
     }
@@ -114,57 +117,67 @@ impl<'a, P: Platform> Occurrence<'a, P> {
         if fields.contains(S::RAW) { (self.raw.len() / 8).saturating_sub(1) } else { 0 }
     }
 
-    /// Writes the sample.
+    /// Writes the sample if it is a plain one that can go the short way.
     #[inline(always)]
-    pub fn write(self, out: Output<'_, P>) {
-        let (fields, id) = (out.event.attr.sample_type, &out.event.family.id);
-        trace!(WriteSample { id: *id });
-        let with_raw = !self.raw.is_empty();
-        let common = if with_raw {
-            LEADING | S::RAW
-        } else if self.precise.is_some() {
-            LEADING | COSTS
-        } else {
-            LEADING
-        };
-        if fields.bits() & !common.bits() != 0 {
-            return self.write_any(out);
-        }
-        out.write(
-            record_type::SAMPLE,
-            self.misc(),
-            out.event.sample_words + self.more_raw_words(fields),
+    pub fn try_write(&self, out: Output<'_, P>) -> bool {
+        out.event.attr.sample_type.bits() & !QUICK.bits() == 0
+            && !WriteSample::is_on()
+            && self.write_quickly(out, None)
+    }
+
+    #[inline(always)]
+    fn write_quickly(&self, out: Output<'_, P>, chain: Option<&Chain>) -> bool {
+        let fields = out.event.attr.sample_type;
+        let words = out.event.sample_words + self.more_raw_words(fields) + chain.map_or(0, Chain::len);
+        out.buffer.ring.write_quickly(
+            out.on,
+            (record_type::SAMPLE, self.misc(), words),
+            #[inline(always)]
             |record| {
                 self.push_leading(out, record);
-                if with_raw && fields.contains(S::RAW) {
-                    self.push_raw(record);
-                } else if self.precise.is_some() {
+                if let Some(chain) = chain {
+                    push_chain(record, chain);
+                }
+                if fields.intersects(COSTS | S::RAW) {
+                    if fields.contains(S::RAW) {
+                        self.push_raw(record);
+                    }
                     self.push_costs(fields, record);
                 }
             },
-        );
+        )
     }
 
-    #[inline(never)]
-    fn write_any(self, out: Output<'_, P>) {
-        let (event, attr) = (out.event, &out.event.attr);
-        let has = |field| attr.sample_type.intersects(field);
+    /// Writes any sample.
+    #[inline(always)]
+    pub fn write(&self, out: Output<'_, P>) {
+        let (attr, id) = (&out.event.attr, &out.event.family.id);
+        trace!(WriteSample { id: *id });
         let saved;
         let user = if P::is_user(self.regs) {
             Some(self.regs)
-        } else if has(S::CALLCHAIN | S::REGS_USER | S::STACK_USER) {
+        } else if attr.sample_type.intersects(S::CALLCHAIN | S::REGS_USER | S::STACK_USER) {
             saved = P::user_regs();
             saved.as_ref()
         } else {
             None
         };
-
         let mut chain = Chain::new();
-        let mut words = event.sample_words + self.more_raw_words(attr.sample_type);
-        if has(S::CALLCHAIN) {
+        let with_chain = attr.sample_type.contains(S::CALLCHAIN);
+        if with_chain {
             self.walk(attr, user, &mut chain);
-            words += chain.len();
         }
+        let quick = attr.sample_type.bits() & !(QUICK | S::CALLCHAIN).bits() == 0;
+        if !(quick && self.write_quickly(out, with_chain.then_some(&chain))) {
+            self.write_slowly(out, user, &chain);
+        }
+    }
+
+    #[inline(never)]
+    fn write_slowly(&self, out: Output<'_, P>, user: Option<&P::Regs>, chain: &Chain) {
+        let (event, attr) = (out.event, &out.event.attr);
+        let has = |field| attr.sample_type.intersects(field);
+        let mut words = event.sample_words + self.more_raw_words(attr.sample_type) + chain.len();
         if has(S::READ) {
             words += event.read_words(out.on);
         }
@@ -186,8 +199,7 @@ impl<'a, P: Platform> Occurrence<'a, P> {
                 event.read_out(out.on, P::now(), |word| record.push(word));
             }
             if has(S::CALLCHAIN) {
-                record.push(chain.len() as u64);
-                chain.iter().for_each(|&frame| record.push(frame));
+                push_chain(record, chain);
             }
             if has(S::RAW) {
                 self.push_raw(record);
@@ -215,14 +227,14 @@ impl<'a, P: Platform> Occurrence<'a, P> {
                     translate(if has(S::PHYS_ADDR | S::DATA_PAGE_SIZE) { self.addr } else { 0 });
                 push_if(record, attr.sample_type, S::PHYS_ADDR, || physical);
                 push_if(record, attr.sample_type, S::DATA_PAGE_SIZE, || size);
-                push_if(record, attr.sample_type, S::CODE_PAGE_SIZE, || translate(self.ip()).1);
+                push_if(record, attr.sample_type, S::CODE_PAGE_SIZE, || translate(self.ip).1);
             }
         });
     }
 
     fn register_at_event(&self, number: usize) -> u64 {
         match self.precise.and_then(|precise| precise.regs?.get(number)) {
-            _ if number == reg::IP => self.ip(),
+            _ if number == reg::IP => self.ip,
             Some(&value) if number != reg::CS && number != reg::SS => value,
             _ => P::register(self.regs, number),
         }
@@ -232,34 +244,45 @@ impl<'a, P: Platform> Occurrence<'a, P> {
     /// precise record was written, so that record's registers would find false frames in it.
     #[inline(always)]
     fn walk(&self, attr: &Attr, user: Option<&P::Regs>, chain: &mut Chain) {
-        let mut room = if attr.sample_max_stack == 0 { MAX_STACK } else { attr.sample_max_stack };
+        let mut limit =
+            usize::from(if attr.sample_max_stack == 0 { MAX_STACK } else { attr.sample_max_stack });
         let no_kernel =
             attr.flags.intersects(AttrFlags::EXCLUDE_CALLCHAIN_KERNEL | AttrFlags::EXCLUDE_KERNEL);
-        let kernel = Some(self.regs).filter(|regs| !P::is_user(regs) && !no_kernel);
-        let user = user.filter(|_| !attr.has(AttrFlags::EXCLUDE_CALLCHAIN_USER));
-        let mut walk = |marker, regs: Option<&P::Regs>| {
-            if let Some(regs) = regs
-                && room > 0
-                && chain.try_push(marker).is_ok()
-            {
-                let mut push = |frame| {
-                    room > 0 && chain.try_push(frame).is_ok() && {
-                        room -= 1;
-                        room > 0
-                    }
-                };
-                if push(P::register(regs, reg::IP)) {
-                    P::call_chain(regs, push);
-                }
-            }
-        };
-        walk(CONTEXT_KERNEL, kernel);
-        walk(CONTEXT_USER, user);
+        if !P::is_user(self.regs) && !no_kernel {
+            limit += 1;
+            walk_from::<P>(self.regs, CONTEXT_KERNEL, limit, chain);
+        }
+        if let Some(user) = user
+            && !attr.has(AttrFlags::EXCLUDE_CALLCHAIN_USER)
+            && chain.len() < limit
+        {
+            walk_from::<P>(user, CONTEXT_USER, limit + 1, chain);
+        }
+    }
+}
+
+/// Adds `marker` and the frames from `regs` up, until `chain` has `limit` entries.
+#[inline(always)]
+fn walk_from<P: Platform>(regs: &P::Regs, marker: u64, limit: usize, chain: &mut Chain) {
+    if chain.try_push(marker).and(chain.try_push(P::register(regs, reg::IP))).is_ok() && chain.len() < limit {
+        P::call_chain(
+            regs,
+            #[inline(always)]
+            |frame| chain.try_push(frame).is_ok() && chain.len() < limit,
+        );
     }
 }
 
 #[inline(always)]
-fn push_if(record: &mut Reservation<'_>, fields: S, field: S, word: impl FnOnce() -> u64) {
+fn push_chain(record: &mut impl Push, chain: &[u64]) {
+    record.push(chain.len() as u64);
+    for &frame in chain {
+        record.push(frame);
+    }
+}
+
+#[inline(always)]
+fn push_if(record: &mut impl Push, fields: S, field: S, word: impl FnOnce() -> u64) {
     if fields.intersects(field) {
         record.push(word());
     }

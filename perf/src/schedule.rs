@@ -28,6 +28,8 @@ struct Chooser<'a, P: Platform> {
     /// An exclusive group has the PMU.
     closed: bool,
     now: u64,
+    /// How many groups have started or stopped running.
+    changes: usize,
 }
 
 impl<P: Platform> Chooser<'_, P> {
@@ -66,7 +68,7 @@ impl<P: Platform> Chooser<'_, P> {
     #[inline(never)]
     fn try_all(&mut self, hold: &Hold<P::Pmu>, leaders: &[Arc<Event<P::Pmu>>], pinned: bool) -> (bool, bool) {
         let (clock, placed) = (hold.context().clock.at(self.now), self.program.len());
-        let (mut changed, mut waiting) = (false, false);
+        let (mut changed, mut waiting) = (0, false);
         for leader in leaders {
             let mut seat = self.try_group(leader);
             if seat == Seat::Waiting {
@@ -80,7 +82,7 @@ impl<P: Platform> Chooser<'_, P> {
             }
             leader.seat.set(seat as u64);
             let (enabled, running) = (leader.is(State::On), seat.runs());
-            changed |= running != leader.running.is_going();
+            changed += usize::from(running != leader.running.is_going());
             for member in leader.members(self.on) {
                 let on = member.is(State::On);
                 hold.set_running(self.on, member, enabled && on, running && on, clock);
@@ -89,7 +91,8 @@ impl<P: Platform> Chooser<'_, P> {
                 }
             }
         }
-        (changed, waiting)
+        self.changes += changed;
+        (changed > 0, waiting)
     }
 
     #[inline(always)]
@@ -100,21 +103,24 @@ impl<P: Platform> Chooser<'_, P> {
 }
 
 impl<P: Platform> Busy<'_, P> {
-    /// Fills the spare program for `task`, or for the running one.
+    /// Fills the spare program for `task`, or for the running one. Returns how many groups start or stop.
     #[inline(always)]
-    fn choose(&mut self, task: Option<&Hold<P::Pmu>>, now: u64) {
+    fn choose(&mut self, task: Option<&Hold<P::Pmu>>, now: u64) -> usize {
         let Local { own, task: running, spare, stamp, .. } = &mut *self.local;
         let task = task.unwrap_or(running);
         spare.clear(self.cpu.pmu.as_ref().ok());
-        let mut chooser = Chooser { cpu: self.cpu, on: self.on, program: spare, closed: false, now };
+        let mut chooser =
+            Chooser { cpu: self.cpu, on: self.on, program: spare, closed: false, now, changes: 0 };
         let (pinned_changed, _) = chooser.try_list(own, true);
         chooser.try_list(task, true);
         let (flexible_changed, own_waits) = chooser.try_list(own, false);
         let (_, task_waits) = chooser.try_list(task, false);
+        let changes = chooser.changes;
         // Other tasks' programs assume that the same groups of the CPU's are running.
         *stamp += u64::from(pinned_changed | flexible_changed);
         (spare.stamp, spare.rotates) = (*stamp, [own_waits, task_waits]);
         spare.timed |= own_waits | task_waits;
+        changes
     }
 
     /// Puts the spare program on the hardware. The one it replaces becomes the spare.
@@ -126,12 +132,40 @@ impl<P: Platform> Busy<'_, P> {
         mem::swap(&mut task.program, spare);
     }
 
-    /// Chooses again for the running task, and commits.
+    /// Chooses again for the running task, and commits. Returns how many groups started or stopped.
     #[inline(never)]
-    pub fn reschedule(&mut self, irqs: &IrqsOff, now: u64) {
-        self.choose(None, now);
+    pub fn reschedule(&mut self, irqs: &IrqsOff, now: u64) -> usize {
+        self.local.toggled = 0;
+        let changes = self.choose(None, now);
         self.load_spare();
         self.finish_change(irqs, now);
+        changes
+    }
+
+    /// Switches a leader of the running task from off to on, or back. A program that measures parts of
+    /// itself does so over and over, and then two programs take turns with nothing to choose.
+    #[inline(always)]
+    pub fn toggle(&mut self, irqs: &IrqsOff, leader: &Event<P::Pmu>, on: bool) {
+        let now = P::now();
+        leader.set_state(if on { State::On } else { State::Off });
+        if self.local.toggled != leader.stream_id {
+            let ran = leader.running.is_going();
+            let alone = self.reschedule(irqs, now) == 1 && ran != on && leader.running.is_going() == on;
+            let local = &mut *self.local;
+            if alone && !local.spare.timed && !local.task.program.timed {
+                local.toggled = leader.stream_id;
+            }
+            return;
+        }
+        let clock = leader.context.clock.at(now);
+        for member in leader.members(irqs) {
+            let runs = on && member.is(State::On);
+            self.local.task.set_running(irqs, member, runs, runs, clock);
+        }
+        self.load_spare();
+        // Other events may have moved to other counters.
+        self.refresh_pages(&self.local.own, now);
+        self.refresh_pages(&self.local.task, now);
     }
 
     /// Takes every event off the hardware, until the next `reschedule`. Their times go on.
@@ -156,27 +190,26 @@ impl<P: Platform> Busy<'_, P> {
         }
     }
 
-    /// Follows up a call of the driver's interrupt handler, which may have reloaded counters.
+    /// Has the driver fold in the count of `event`. Returns false if that is not on this CPU's hardware.
     #[inline(always)]
-    pub fn after_interrupt(&self) {
-        self.local.task.program.events().iter().for_each(|event| page::refresh_offset(self.on, event));
-    }
-
-    /// Has the driver fold in the count of `event`, if that is on the hardware.
-    #[inline(always)]
-    pub fn fold(&mut self, event: &Event<P::Pmu>) {
-        let (cpu, on) = (self.cpu, self.on);
-        self.with_driver(|pmu, state, live, program| {
-            if let Some(index) = program.position(event) {
-                pmu.read(state, live, index, &mut Flush::new(cpu, on, program));
-            }
-        });
+    pub fn fold(&mut self, event: &Event<P::Pmu>) -> bool {
+        let on = self.on;
+        let folded = self.with_driver(
+            #[inline(always)]
+            |pmu, state, live, program| {
+                let Some(index) = program.position(event) else { return false };
+                pmu.read(state, live, index, &mut Flush::<P>::new(on, program));
+                true
+            },
+        );
+        folded == Some(true)
     }
 
     /// Hands the CPU to `next`. Returns whether that task last ran elsewhere.
     #[inline(always)]
     pub fn switch(&mut self, irqs: &IrqsOff, next: Arc<Context<P::Pmu>>) -> bool {
         let mut next = next.hold(self.cpu.id);
+        self.local.toggled = 0;
         let now = P::now();
         self.local.task.context().clock.set_going(false, now);
         next.context().clock.set_going(true, now);
@@ -273,7 +306,7 @@ impl<P: Platform> Busy<'_, P> {
 }
 
 /// Replaces one program by another on the hardware. Each comes with its owner.
-#[inline(never)]
+#[inline(always)]
 fn commit<P: Platform>(
     cpu: &Cpu<P>,
     on: &OnCpu,
@@ -284,6 +317,6 @@ fn commit<P: Platform>(
     if let (Ok(pmu), Some(state)) = (&cpu.pmu, driver)
         && old.len() + new.len() > 0
     {
-        pmu.commit(state, old.schedule(old_owner), new.schedule(new_owner), &mut Flush::new(cpu, on, old));
+        pmu.commit(state, old.schedule(old_owner), new.schedule(new_owner), &mut Flush::<P>::new(on, old));
     }
 }

@@ -3,15 +3,16 @@
 //! Taking a sample can cause another hit: the ring's own path has a tracepoint, and a call chain can
 //! fault. Each level has one slot, and a hit that finds its level's slot taken is dropped and counted.
 
+use core::mem::MaybeUninit;
+
 use crate::{
     Cpu, IrqsOff, OnCpu, Platform,
     abi::{AttrFlags, software},
     cpu::masked,
     event::{Event, Source},
     overflow,
-    pmu::Verdict,
     sample::Occurrence,
-    trace::{Fill, PREFIX_SIZE, Tracepoint},
+    trace::{Fill, MAX_RAW_SIZE, Tracepoint},
 };
 
 /// The shortest period of a clock.
@@ -26,13 +27,13 @@ pub(crate) fn is_watched<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, key: u64) -> boo
 /// Calls `work` for each running event with `key` that counts here and now.
 #[inline(always)]
 fn for_watchers<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, key: u64, mut work: impl FnMut(&Event<P::Pmu>)) {
-    let mut context = cpu.current(on);
-    loop {
-        context.watchers(on, key).filter(|event| !event.counter.is_stopped()).for_each(&mut work);
-        if core::ptr::eq(context, &*cpu.own) {
-            return;
+    let mut next = cpu.current(on).list(key).get(on);
+    let mut then = cpu.own.list(key).get(on);
+    while let Some(event) = next.or_else(|| then.take()) {
+        next = event.next_watcher.get(on);
+        if event.key == key && !event.counter.is_stopped() {
+            work(event);
         }
-        context = &cpu.own;
     }
 }
 
@@ -61,18 +62,18 @@ fn count_hit<P: Platform>(event: &Event<P::Pmu>) -> bool {
 }
 
 #[inline(always)]
-fn sample<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event<P::Pmu>, occurrence: Occurrence<'_, P>) {
+fn sample<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event<P::Pmu>, occurrence: &Occurrence<'_, P>) {
     if event.counter.reads_group() {
         fold_group(cpu, on, event);
     }
     // Stopping is left to the deferred interrupt, since no driver is there to do it.
-    let _ = overflow::sample(cpu, on, event, P::now(), occurrence, Verdict::Continue, true);
+    let _ = overflow::sample(cpu, on, event, P::now(), occurrence, true);
 }
 
 /// Inside the core itself, a sample makes do with the counts as they were last folded in.
 #[inline(never)]
 fn fold_group<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event<P::Pmu>) {
-    cpu.try_enter(on, |busy| event.leader(on).members(on).for_each(|member| busy.fold(member)));
+    cpu.try_enter(on, |busy| event.leader(on).members(on).for_each(|member| _ = busy.fold(member)));
 }
 
 /// Counts one of the [`software`] events, at `regs` or else here.
@@ -94,7 +95,7 @@ fn count_watched<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, key: u64, regs: Option<&
     for_watchers(cpu, on, key, |event| {
         if !is_excluded(cpu, on, event, regs.is_some_and(P::is_user)) && count_hit::<P>(event) {
             let regs = regs.cloned().unwrap_or_else(P::current_regs);
-            sample(cpu, on, event, Occurrence { addr, ..Occurrence::at(&regs, event.counter.period()) });
+            sample(cpu, on, event, &Occurrence { addr, ..Occurrence::at(&regs, event.counter.period()) });
         }
     });
     cpu.counting[level].set(false);
@@ -111,7 +112,7 @@ pub(crate) fn sample_clocks<P: Platform>(cpu: &Cpu<P>, irqs: &IrqsOff, regs: &P:
         let period = overflow::next_period(event);
         if !is_excluded(cpu, irqs, event, P::is_user(regs)) {
             let _ = overflow::count_interrupt(cpu, irqs, event, now);
-            sample(cpu, irqs, event, Occurrence::at(regs, period));
+            sample(cpu, irqs, event, &Occurrence::at(regs, period));
         }
         // However slow that was, leave the interrupted code some time before the next.
         counter.total.set(event.total(P::now()));
@@ -120,33 +121,49 @@ pub(crate) fn sample_clocks<P: Platform>(cpu: &Cpu<P>, irqs: &IrqsOff, regs: &P:
 }
 
 /// Handles a hit of `tracepoint`, at any level.
-pub(crate) fn on_tracepoint<P: Platform>(tracepoint: &'static Tracepoint, fill: Fill<'_>) {
-    masked::<P, _>(|on| {
-        let key = Source::tracepoint_key(tracepoint);
-        let Some(cpu) = P::cpu().filter(|cpu| is_watched(cpu, on, key)) else { return };
-        let level = P::level() as usize;
-        if cpu.tracing[level].get().is_some() {
-            tracepoint.dropped.add_atomic(1);
-            cpu.tally.recursion[level].add_atomic(1);
-            return;
-        }
-        cpu.tracing[level].set(Some(tracepoint));
-        fill(&mut |raw| {
-            let length = (raw.len() - 4) as u32;
-            let prefix = [length, tracepoint.id() as u32, cpu.current(on).tid];
-            raw[..PREFIX_SIZE].copy_from_slice(zerocopy::IntoBytes::as_bytes(&prefix));
-            let regs = P::current_regs();
-            for_watchers(cpu, on, key, |event| {
-                if !is_excluded(cpu, on, event, false) && count_hit::<P>(event) {
-                    sample(
+pub(crate) fn on_tracepoint<P: Platform>(tracepoint: &'static Tracepoint, ip: u64, fill: Fill<'_>) {
+    masked::<P, _>(
+        #[inline(always)]
+        |on| {
+            let key = Source::tracepoint_key(tracepoint);
+            let Some(cpu) = P::cpu().filter(|cpu| is_watched(cpu, on, key)) else { return };
+            let level = P::level() as usize;
+            if cpu.tracing[level].get().is_some() {
+                tracepoint.dropped.add_atomic(1);
+                cpu.tally.recursion[level].add_atomic(1);
+                return;
+            }
+            cpu.tracing[level].set(Some(tracepoint));
+            let mut buffer = [MaybeUninit::uninit(); MAX_RAW_SIZE];
+            let raw = fill(&mut buffer, [tracepoint.id() as u32, cpu.current(on).tid]);
+            for_watchers(
+                cpu,
+                on,
+                key,
+                #[inline(always)]
+                |event| {
+                    if is_excluded(cpu, on, event, false) || !count_hit::<P>(event) {
+                        return;
+                    }
+                    // The short way needs only the privilege level, and the compiler gathers no more for it.
+                    let period = event.counter.period();
+                    if !overflow::sample_quickly(
                         cpu,
                         on,
                         event,
-                        Occurrence { raw, ..Occurrence::at(&regs, event.counter.period()) },
-                    );
-                }
-            });
-        });
-        cpu.tracing[level].set(None);
-    });
+                        P::now(),
+                        &Occurrence { ip, raw, ..Occurrence::at(&P::current_regs(), period) },
+                    ) {
+                        sample(
+                            cpu,
+                            on,
+                            event,
+                            &Occurrence { ip, raw, ..Occurrence::at(&P::current_regs(), period) },
+                        );
+                    }
+                },
+            );
+            cpu.tracing[level].set(None);
+        },
+    );
 }

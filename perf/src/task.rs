@@ -3,6 +3,8 @@
 
 use alloc::{string::String, sync::Arc, vec::Vec};
 
+use core::hint;
+
 use zerocopy::transmute;
 
 use crate::{
@@ -119,7 +121,8 @@ impl<P: Platform> Perf<P> {
             let context =
                 Context::new(pid, tid, parent.name(), if is_thread { hold.parent_pid } else { parent.pid });
             let mut child = context.clone().hold(VISITOR);
-            if child.events.try_reserve(hold.events.len()).is_err() {
+            // Events are allocated one by one, with no way to fail, so first see that there is room for all.
+            if hint::black_box(&mut Vec::<Event<P::Pmu>>::new()).try_reserve(2 * hold.events.len()).is_err() {
                 return Err(ErrorKind::NoMemory.because("there is no memory for the child's events"));
             }
             let passes_on = |leader: &Event<_>| {

@@ -83,3 +83,23 @@ impl Deref for InNmi {
         &self.0
     }
 }
+
+/// A borrow of an [`OnCpu`] that takes no room.
+#[derive(Clone, Copy)]
+pub(crate) struct Pinned<'a>(PhantomData<&'a OnCpu>);
+
+impl<'a> Pinned<'a> {
+    #[inline(always)]
+    pub fn new(_: &'a OnCpu) -> Self {
+        Self(PhantomData)
+    }
+}
+
+impl Deref for Pinned<'_> {
+    type Target = OnCpu;
+
+    #[inline(always)]
+    fn deref(&self) -> &OnCpu {
+        &OnCpu(PhantomData)
+    }
+}

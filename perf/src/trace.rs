@@ -28,21 +28,23 @@
 use alloc::string::String;
 use core::{
     fmt::{self, Write},
+    mem::MaybeUninit,
     sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
 use spin::Once;
+use zerocopy::IntoBytes;
 
 use crate::word::Word;
 
 /// The bytes of `common_type`, `common_flags`, `common_preempt_count` and `common_pid`.
 const COMMON_SIZE: usize = 8;
 /// The bytes before the first field in a sample's raw part: its length, then the common fields.
-pub(crate) const PREFIX_SIZE: usize = 4 + COMMON_SIZE;
+const PREFIX_SIZE: usize = 4 + COMMON_SIZE;
 /// The most bytes that a tracepoint's own fields can take.
 pub const MAX_FIELDS_SIZE: usize = 128;
-/// A sample's raw part. Only its start is used, and the compiler drops the rest.
-pub(crate) type RawBuffer = [u8; (PREFIX_SIZE + MAX_FIELDS_SIZE).next_multiple_of(8)];
+/// The most bytes in a sample's raw part.
+pub(crate) const MAX_RAW_SIZE: usize = (PREFIX_SIZE + MAX_FIELDS_SIZE).next_multiple_of(8);
 
 /// How a field is shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,7 +117,7 @@ impl<const N: usize> Field for [u64; N] {
 
     #[inline]
     fn encode(&self, out: &mut [u8]) {
-        out.copy_from_slice(zerocopy::IntoBytes::as_bytes(self));
+        out.copy_from_slice(self.as_bytes());
     }
 }
 
@@ -221,8 +223,8 @@ impl FieldInfo {
     }
 }
 
-/// Fills a raw buffer with a tracepoint's fields, and hands the used part on.
-pub(crate) type Fill<'a> = &'a dyn Fn(&mut dyn FnMut(&mut [u8]));
+/// Writes a sample's raw part, given the tracepoint's id and the thread, and returns as much as that took.
+pub(crate) type Fill<'a> = &'a dyn Fn(&mut [MaybeUninit<u8>; MAX_RAW_SIZE], [u32; 2]) -> &[u8];
 
 /// A place in the kernel that events can watch. [`tracepoint!`](crate::tracepoint) declares one.
 #[derive(Debug)]
@@ -230,8 +232,8 @@ pub(crate) type Fill<'a> = &'a dyn Fn(&mut dyn FnMut(&mut [u8]));
 pub struct Tracepoint {
     /// How many events watch it. This comes first, for the test in [`tracepoint!`](crate::tracepoint).
     pub(crate) watchers: AtomicU32,
-    pub(crate) id: Once<u16>,
-    pub(crate) handler: Once<fn(&'static Tracepoint, Fill<'_>)>,
+    pub(crate) id: Word,
+    pub(crate) handler: Once<fn(&'static Tracepoint, u64, Fill<'_>)>,
     pub(crate) dropped: Word,
     system: &'static str,
     name: &'static str,
@@ -243,7 +245,7 @@ impl Tracepoint {
     pub const fn new(system: &'static str, name: &'static str, fields: &'static [FieldInfo]) -> Self {
         Self {
             watchers: AtomicU32::new(0),
-            id: Once::new(),
+            id: Word::new(0),
             handler: Once::new(),
             dropped: Word::new(0),
             system,
@@ -265,7 +267,7 @@ impl Tracepoint {
     /// The `config` that opens it. Zero until it is registered.
     #[inline]
     pub fn id(&self) -> u64 {
-        self.id.get().map_or(0, |&id| id.into())
+        self.id.get()
     }
 
     /// Its fields, without the common ones.
@@ -336,19 +338,34 @@ pub trait Trace: Sized {
     /// Writes each field at its offset in `Self`.
     fn encode(&self, out: &mut [u8]);
 
-    /// Records a hit, at any level. [`trace!`](crate::trace!) calls this if the tracepoint is on.
+    /// Records a hit at the address `ip`, at any level. [`trace!`](crate::trace!) calls this if the tracepoint is on.
     #[cold]
     #[inline(never)]
-    fn hit(fields: impl Fn() -> Self) {
+    fn hit(ip: u64, fields: impl Fn() -> Self) {
         if let Some(handler) = Self::TRACEPOINT.handler.get() {
-            handler(Self::TRACEPOINT, &|deliver| {
-                let mut buffer: RawBuffer = [0; _];
-                let used = &mut buffer[..(PREFIX_SIZE + size_of::<Self>()).next_multiple_of(8)];
-                fields().encode(&mut used[PREFIX_SIZE..]);
-                deliver(used);
+            handler(Self::TRACEPOINT, ip, &|buffer, [id, tid]| {
+                let size = (PREFIX_SIZE + size_of::<Self>()).next_multiple_of(8);
+                let raw = buffer[..size].write_copy_of_slice(&[0; MAX_RAW_SIZE][..size]);
+                raw[..PREFIX_SIZE].copy_from_slice([size as u32 - 4, id, tid].as_bytes());
+                fields().encode(&mut raw[PREFIX_SIZE..]);
+                raw
             });
         }
     }
+}
+
+/// The caller's own address, or zero on other processors than x86-64.
+#[doc(hidden)]
+#[inline(always)]
+#[allow(unsafe_code, unused_assignments)]
+pub fn here() -> u64 {
+    let mut ip = 0;
+    // SAFETY: this only reads the instruction pointer.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        core::arch::asm!("lea {}, [rip]", out(reg) ip, options(nomem, nostack, preserves_flags));
+    }
+    ip
 }
 
 /// Declares tracepoints: for each, a struct of [fields](crate::trace::Field) that implements
@@ -412,7 +429,7 @@ macro_rules! tracepoint {
 macro_rules! trace {
     ($($name:ident)::+ { $($fields:tt)* }) => {
         if <$($name)::+ as $crate::trace::Trace>::is_on() {
-            <$($name)::+ as $crate::trace::Trace>::hit(|| $($name)::+ { $($fields)* });
+            <$($name)::+ as $crate::trace::Trace>::hit($crate::trace::here(), || $($name)::+ { $($fields)* });
         }
     };
 }

@@ -40,21 +40,6 @@ pub(crate) fn visit<P: Platform, R: Send>(
     result.expect("a chase ends only when the work has run")
 }
 
-/// As [`visit`], for requests that a thread often makes about itself. It costs a second copy of `work`.
-#[inline(always)]
-pub(crate) fn visit_often<P: Platform>(
-    context: &Arc<Context<P::Pmu>>,
-    work: impl Fn(&mut Visit<'_, '_, P>) + Send + Copy,
-) {
-    let done = masked::<P, _>(|irqs| {
-        let cpu = P::cpu().filter(|cpu| core::ptr::eq(cpu.current(irqs), &**context))?;
-        cpu.try_enter(irqs, |busy| work(&mut Visit { busy, irqs, now: P::now(), place: Place::RunningTask }))
-    });
-    if done.is_none() {
-        chase::<P>(context, &mut { work });
-    }
-}
-
 #[inline(never)]
 fn chase<P: Platform>(context: &Arc<Context<P::Pmu>>, work: Work<'_, P>) {
     let mut outcome = masked::<P, _>(|irqs| try_here(irqs, context, work));
@@ -83,7 +68,10 @@ fn try_here<P: Platform>(
     } else {
         Place::RunningTask
     };
-    cpu.enter(irqs, |busy| work(&mut Visit { busy, irqs, now: P::now(), place }));
+    cpu.enter(irqs, |busy| {
+        busy.local.toggled = 0;
+        work(&mut Visit { busy, irqs, now: P::now(), place });
+    });
     Ok(())
 }
 

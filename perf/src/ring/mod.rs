@@ -42,6 +42,7 @@
 #![allow(unsafe_code)]
 
 mod protocol;
+mod quick;
 #[cfg(test)]
 mod tests;
 
@@ -54,17 +55,17 @@ use core::{
     mem::{ManuallyDrop, offset_of},
     ptr::NonNull,
     sync::atomic::{
-        AtomicU64,
+        AtomicBool, AtomicU64,
         Ordering::{self, Acquire, Relaxed, Release},
         fence,
     },
 };
 
 use self::protocol::{Cell, Mode, Protocol};
+pub(crate) use self::quick::Push;
 use crate::{
     ErrorKind, OnCpu, Result,
     abi::{PAGE_SIZE, UserPage, records},
-    word::Flag,
 };
 
 /// The most data pages in a ring: 1 GiB.
@@ -88,7 +89,9 @@ pub struct Ring {
     scribbled: AtomicU64,
     /// Records dropped, and not yet reported in the ring.
     pub(crate) lost: AtomicU64,
-    pub(crate) paused: Flag,
+    paused: AtomicBool,
+    /// Records that end at or below this position can be [written quickly](Self::write_quickly).
+    quick_limit: AtomicU64,
 }
 
 // SAFETY: the ring owns `memory`, and touches it only through atomics.
@@ -115,7 +118,8 @@ impl Ring {
             depth: AtomicU64::new(0),
             scribbled: AtomicU64::new(0),
             lost: AtomicU64::new(0),
-            paused: Flag::default(),
+            paused: AtomicBool::new(false),
+            quick_limit: AtomicU64::new(0),
         };
         ring.page::<{ offset_of!(UserPage, size) }>().store(96, Relaxed);
         ring.page::<{ offset_of!(UserPage, data_offset) }>().store(PAGE_SIZE as u64, Relaxed);
@@ -124,7 +128,9 @@ impl Ring {
     }
 
     fn layout(capacity: u64) -> Layout {
-        Layout::from_size_align(PAGE_SIZE + capacity as usize, PAGE_SIZE).expect("the size is bounded")
+        let slack = if capacity == 0 { 0 } else { size_of::<quick::Window>() };
+        Layout::from_size_align(PAGE_SIZE + capacity as usize + slack, PAGE_SIZE)
+            .expect("the size is bounded")
     }
 
     /// The whole block, to map into a program. It is valid until the ring is dropped.
@@ -175,6 +181,11 @@ impl Ring {
         self.lost.load(Relaxed)
     }
 
+    /// The bytes claimed so far. By the time a reader is woken, they have all been published.
+    pub(crate) fn written(&self) -> u64 {
+        (self.reserved.load(Relaxed) as i64).unsigned_abs()
+    }
+
     pub(crate) fn has_data(&self) -> bool {
         self.capacity != 0
     }
@@ -204,7 +215,7 @@ impl Ring {
     /// Claims `words`, for the caller to fill with whole records.
     #[inline(always)]
     pub(crate) fn reserve_raw<'a>(&'a self, _: &'a OnCpu, words: usize) -> Option<Reservation<'a>> {
-        if self.paused.get() {
+        if self.paused.load(Relaxed) {
             return None;
         }
         let size = words as u64 * 8;
@@ -240,6 +251,11 @@ impl Ring {
             }
         }
     }
+}
+
+#[inline(always)]
+fn header(type_: u32, misc: u16, words: usize) -> u64 {
+    u64::from(type_) | u64::from(misc) << 32 | (words as u64) << 51
 }
 
 /// Reverses the whole records at the start of `bytes`.
@@ -313,17 +329,13 @@ impl Reservation<'_> {
     /// Writes `bytes`, with zeros up to a whole word.
     #[inline]
     pub fn push_bytes(&mut self, bytes: &[u8]) {
-        let (words, rest) = bytes.as_chunks::<8>();
-        words.iter().for_each(|word| self.push(u64::from_le_bytes(*word)));
-        if !rest.is_empty() {
-            self.push(rest.iter().rev().fold(0, |high, &byte| high << 8 | u64::from(byte)));
-        }
+        Push::push_bytes(self, bytes);
     }
 
     /// Writes the header of a record of `words`, itself included.
     #[inline(always)]
     pub(crate) fn header(&mut self, type_: u32, misc: u16, words: usize) {
-        self.push(u64::from(type_) | u64::from(misc) << 32 | (words as u64 * 8) << 48);
+        self.push(header(type_, misc, words));
     }
 
     /// Leaves `words` as they are.
@@ -335,13 +347,7 @@ impl Reservation<'_> {
     /// Ends the record. Readers see it once every reservation that it interrupted has ended too.
     #[inline(always)]
     pub fn commit(self) {
-        self.publish();
-    }
-
-    /// Commits, and returns the new head if that moved it.
-    #[inline(always)]
-    pub(crate) fn publish(self) -> Option<u64> {
-        ManuallyDrop::new(self).ring.finish()
+        ManuallyDrop::new(self).ring.finish();
     }
 }
 
@@ -349,6 +355,8 @@ impl Drop for Reservation<'_> {
     #[inline]
     fn drop(&mut self) {
         self.ring.give_back(self.start, self.size);
+        // The claims may now be on the other side of the ring's end.
+        self.ring.close_quick();
         self.ring.finish();
     }
 }

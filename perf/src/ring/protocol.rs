@@ -48,30 +48,26 @@ pub(crate) trait Protocol {
     fn swap_if(&self, cell: Cell, old: u64, new: u64) -> bool;
     fn fence(&self, order: Ordering);
 
-    /// Claims `size` bytes and returns their position. Call `finish` afterwards, even on failure.
     #[inline(always)]
-    fn begin(&self, size: u64) -> Option<u64> {
+    fn enter(&self) {
         // A nested writer leaves the depth as it found it, so these two steps need not be one.
         self.store(Cell::Depth, self.load(Cell::Depth, Relaxed) + 1, Relaxed);
         compiler_fence(SeqCst);
-        if self.mode() != (Mode { overwrite: false, backward: false }) {
-            return self.begin_unusual(size);
-        }
-        loop {
-            let start = self.load(Cell::Reserved, Relaxed);
-            let end = start.wrapping_add(size);
-            if end.wrapping_sub(self.load(Cell::Tail, Acquire)) >= self.capacity() || size >= self.capacity()
-            {
-                return None;
-            }
-            if self.swap_if(Cell::Reserved, start, end) {
-                return Some(start);
-            }
-        }
     }
 
-    #[inline(never)]
-    fn begin_unusual(&self, size: u64) -> Option<u64> {
+    /// As `begin`, in a forward ring that is known to have room up to `limit`. It tries only once.
+    #[inline(always)]
+    fn begin_below(&self, size: u64, limit: u64) -> Option<u64> {
+        self.enter();
+        let start = self.load(Cell::Reserved, Relaxed);
+        let end = start.wrapping_add(size);
+        (end <= limit && self.swap_if(Cell::Reserved, start, end)).then_some(start)
+    }
+
+    /// Claims `size` bytes and returns their position. Call `finish` afterwards, even on failure.
+    #[inline(always)]
+    fn begin(&self, size: u64) -> Option<u64> {
+        self.enter();
         let Mode { overwrite, backward } = self.mode();
         loop {
             let old = self.load(Cell::Reserved, Relaxed);
@@ -89,14 +85,13 @@ pub(crate) trait Protocol {
         }
     }
 
-    /// Ends a write. The outermost writer publishes, and gets the new head.
+    /// Ends a write. The outermost writer publishes.
     #[inline(always)]
-    fn finish(&self) -> Option<u64> {
+    fn finish(&self) {
         compiler_fence(SeqCst);
         let depth = self.load(Cell::Depth, Relaxed);
         if depth > 1 {
-            self.store(Cell::Depth, depth - 1, Relaxed);
-            return None;
+            return self.store(Cell::Depth, depth - 1, Relaxed);
         }
         loop {
             let head = self.load(Cell::Reserved, Relaxed);
@@ -107,7 +102,7 @@ pub(crate) trait Protocol {
             compiler_fence(SeqCst);
             // One that came just before the depth fell has left its record for this writer to publish.
             if self.load(Cell::Reserved, Relaxed) == head {
-                return Some(head);
+                return;
             }
             self.store(Cell::Depth, 1, Relaxed);
             compiler_fence(SeqCst);

@@ -30,7 +30,13 @@ fn index(cell: Cell, capacity: u64) -> usize {
 
 /// Writes a record of `words` whose every word but the header is `value`, and keeps or discards it.
 fn write(ring: &impl Protocol, words: u64, value: u64, keep: bool) {
-    if let Some(start) = ring.begin(8 * words) {
+    // The first record of a forward ring tries the short way, as samples do.
+    let quick =
+        (value == 1 && !ring.mode().backward).then(|| ring.begin_below(8 * words, ring.capacity() - 1));
+    if quick == Some(None) {
+        ring.finish();
+    }
+    if let Some(start) = quick.flatten().or_else(|| ring.begin(8 * words)) {
         for word in 0..words {
             let content = if word == 0 { (8 * words) << 48 | value } else { value };
             ring.store(Cell::Data(start.wrapping_add(8 * word)), content, Ordering::Relaxed);
@@ -155,7 +161,7 @@ fn ring_1_a_nested_writer_at_any_step_is_published_in_turn() {
                 true
             }
         });
-        assert!(steps >= 14, "only {steps} steps");
+        assert!(steps >= 13, "only {steps} steps");
     }
 }
 

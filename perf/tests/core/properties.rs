@@ -72,6 +72,16 @@ impl World {
             (15, Some(index)) => drop(self.events.swap_remove(index)),
             (16, Some(index)) => self.events[index].event.enable(scope),
             (17, Some(index)) => self.events[index].event.disable(scope),
+            (22, Some(index)) => {
+                for _ in 0..3 {
+                    self.events[index].event.disable(scope);
+                    self.rig.run(bits % 1000);
+                    self.check();
+                    self.events[index].event.enable(scope);
+                    self.rig.run(bits % 3000);
+                    self.check();
+                }
+            }
             (18, Some(index)) => {
                 self.events[index].mapping = self.events[index].event.clone().map(2, false).ok()
             }
@@ -111,7 +121,7 @@ proptest! {
 
     /// The ideal PMU itself checks that no counter is given twice.
     #[test]
-    fn times_and_counts_stay_true_under_any_requests(steps in vec((0..22u8, any::<u64>()), 0..120)) {
+    fn times_and_counts_stay_true_under_any_requests(steps in vec((0..23u8, any::<u64>()), 0..120)) {
         let rig = Rig::with_cpus(&[("cpu", 3); 2]);
         let mut world = World { tasks: vec![rig.task.clone()], rig, running: [Some(100), None], events: Vec::new() };
         for (kind, bits) in steps {

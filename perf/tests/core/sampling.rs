@@ -167,6 +167,27 @@ fn ring_4_a_full_ring_says_what_it_dropped() {
 }
 
 #[test]
+fn plain_samples_pass_the_rings_end_and_stop_at_its_tail() {
+    let rig = Rig::new(4);
+    rig.configure(|settings| settings.max_sample_rate = 1_000_000_000);
+    let recorder = Recorder::new(rig.open(raw(LOADS).sampling(1, S::IP | S::TIME)), 1);
+    let mut lost = 0;
+    // Records of 24 bytes, of which 170 fit; or 169 after a LOST record.
+    for burst in [100, 170, 171, 3, 500, 170, 169, 1] {
+        let start = rig.perf.now();
+
+        for _ in 0..burst {
+            rig.count(LOADS, 1);
+            rig.run(1);
+        }
+        let (records, kept) = (recorder.drain(), burst.min(if lost == 0 { 170 } else { 169 }));
+        assert_eq!(records[0] == Record::Lost { id: recorder.event.id(), lost }, lost != 0);
+        assert!(samples(records).iter().map(|sample| sample.id.time).eq(start..start + kept));
+        lost = burst - kept;
+    }
+}
+
+#[test]
 fn a_paused_ring_counts_its_losses() {
     let rig = Rig::new(4);
     let recorder = Recorder::new(rig.open(raw(LOADS).sampling(1, S::IP)), 1);

@@ -121,6 +121,30 @@ fn the_rotation_interval_can_be_set() {
 }
 
 #[test]
+fn switching_a_group_over_and_over_notices_other_changes() {
+    let rig = Rig::new(3);
+    let group = rig.open_group(&[raw(CYCLES).with(AttrFlags::DISABLED), soft(software::PAGE_FAULTS)]);
+    let cycle = || {
+        for _ in 0..3 {
+            group[0].enable(Scope::Event);
+            rig.run(10);
+            rig.machine.page_fault(0);
+            group[0].disable(Scope::Event);
+            rig.run(1);
+            rig.machine.page_fault(0);
+        }
+    };
+    cycle();
+    let late = rig.join(raw(CYCLES), &group[0]).unwrap();
+    cycle();
+    assert_eq!(totals(&late), (30, 30, 30));
+    drop(late);
+    let other = rig.open(raw(CYCLES));
+    cycle();
+    assert_eq!([&group[0], &group[1], &other].map(totals), [(90, 90, 90), (9, 90, 90), (33, 33, 33)]);
+}
+
+#[test]
 fn an_exclusive_group_runs_alone() {
     let rig = Rig::new(4);
     let (alone, other) = (rig.open(raw(CYCLES).with(AttrFlags::EXCLUSIVE)), rig.open(raw(CYCLES)));
