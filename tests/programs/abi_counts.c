@@ -125,7 +125,7 @@ int main(int argc, char **argv) {
     family("inherit", BRANCHES(.disabled = 0, .inherit = 1), self);
     family("inherit_thread", BRANCHES(.disabled = 0, .inherit = 1, .inherit_thread = 1), self);
     family("enable_on_exec", BRANCHES(.inherit = 1, .enable_on_exec = 1), self);
-    family("remove_on_exec", BRANCHES(.disabled = 0, .inherit = 1, .remove_on_exec = 1), self);
+    family("differs: remove_on_exec", BRANCHES(.disabled = 0, .inherit = 1, .remove_on_exec = 1), self);
     too_many_pinned();
     by_rdpmc("counting", INSTRUCTIONS());
     by_rdpmc("sampling", INSTRUCTIONS(.sample_period = 100003));

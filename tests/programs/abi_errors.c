@@ -96,7 +96,7 @@ static void requests(void) {
     show("the same ring again", mapping(sampling, 2, MAP_SHARED, 0));
     show("a ring of another size", mapping(sampling, 3, MAP_SHARED, 0));
     show("output to itself", ioctl(sampling, PERF_EVENT_IOC_SET_OUTPUT, sampling));
-    show("output while mapped", ioctl(sampling, PERF_EVENT_IOC_SET_OUTPUT, -1));
+    show("output while mapped", ioctl(sampling, PERF_EVENT_IOC_SET_OUTPUT, -1L));
     show("output across CPUs", ioctl(on_cpu, PERF_EVENT_IOC_SET_OUTPUT, sampling));
     show("output to no event", ioctl(counting, PERF_EVENT_IOC_SET_OUTPUT, 1));
     show("output", ioctl(counting, PERF_EVENT_IOC_SET_OUTPUT, sampling));

@@ -49,6 +49,6 @@ static void replay(const char *what, int group_size, u64 map_after) {
 
 int main(void) {
     replay("20 events", 1, 0);
-    replay("siblings", 2, 0);
+    replay("differs: siblings", 2, 0);
     replay("mapped late", 1, 5 * MS);
 }

@@ -84,7 +84,7 @@ static void losses(void) {
 static void redirection(void) {
     int fd = open_event(SAMPLING()), other = open_event(SAMPLING());
     page_t *page = map_event(fd, 1);
-    for (int target = fd;; target = -1) {
+    for (long target = fd;; target = -1) {
         CHECK(ioctl(other, PERF_EVENT_IOC_SET_OUTPUT, target) == 0);
         measure(other, PERIODS(3));
         printf("redirected %d: %lu samples\n", target >= 0, drain(page, 0));
