@@ -42,6 +42,8 @@ pub struct FirmwareConsole {
     pub irq: Option<u8>,
 }
 
+const SPCR_BAUD_CODE: usize = 58;
+
 static BOARD: Once<Board> = Once::new();
 
 pub fn board() -> &'static Board {
@@ -166,7 +168,15 @@ impl Board {
         }
         board.console = tables.find_table::<Spcr>().ok().and_then(|spcr| {
             let port = io_port(spcr.base_address()?.ok()?)?;
-            Some(FirmwareConsole { port, baud: spcr.baud_rate().map(u32::from), irq: spcr.irq() })
+            // The crate's own accessor reads past the end of a table older than revision 4.
+            let baud = match bytes(spcr.physical_start(), spcr.header.length).get(SPCR_BAUD_CODE) {
+                Some(3) => Some(9600),
+                Some(4) => Some(19_200),
+                Some(6) => Some(57_600),
+                Some(7) => Some(115_200),
+                _ => None,
+            };
+            Some(FirmwareConsole { port, baud, irq: spcr.irq() })
         });
         if let Ok(srat) = tables.find_table::<Srat>() {
             let table = bytes(srat.physical_start(), srat.0.length);
