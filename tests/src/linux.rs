@@ -9,7 +9,7 @@ use std::io::Cursor;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use vpmu::{Options, Profile};
+use vpmu::Profile;
 
 use crate::{Output, Run, busybox, debian, linux_kernel, perf_root, plugin, qemu, scratch, target_dir};
 
@@ -61,10 +61,7 @@ static KERNEL: LazyLock<PathBuf> = LazyLock::new(|| {
 #[must_use]
 pub struct Linux {
     profile: Profile,
-    options: Vec<String>,
     cpus: usize,
-    parallel: bool,
-    arguments: String,
     files: BTreeMap<PathBuf, PathBuf>,
 }
 
@@ -79,15 +76,7 @@ pub struct Booted {
 impl Linux {
     /// One CPU under `-icount`.
     pub fn new(profile: Profile) -> Linux {
-        let files = BTreeMap::from([("bin/busybox".into(), busybox())]);
-        Linux {
-            profile,
-            options: Vec::new(),
-            cpus: 1,
-            parallel: false,
-            arguments: KERNEL_ARGUMENTS.into(),
-            files,
-        }
+        Linux { profile, cpus: 1, files: BTreeMap::from([("bin/busybox".into(), busybox())]) }
     }
 
     /// Sets the number of CPUs.
@@ -95,23 +84,7 @@ impl Linux {
         Linux { cpus, ..self }
     }
 
-    /// Gives each CPU a host thread, and drops `-icount`.
-    pub fn parallel(self) -> Linux {
-        Linux { parallel: true, ..self }
-    }
-
-    /// Adds an option of the virtual PMU.
-    pub fn pmu_option(mut self, option: &str) -> Linux {
-        self.options.push(option.into());
-        self
-    }
-
-    /// Adds to the kernel's command line.
-    pub fn kernel_argument(self, argument: &str) -> Linux {
-        Linux { arguments: format!("{} {argument}", self.arguments), ..self }
-    }
-
-    /// Puts a static program on `PATH`, under its own name.
+    /// Puts a file, such as a static program, on `PATH`, under its own name.
     pub fn program(mut self, program: &Path) -> Linux {
         self.files.insert(Path::new("bin").join(program.file_name().unwrap()), program.into());
         self
@@ -140,22 +113,21 @@ impl Linux {
         let folder = scratch();
         let [disk, log] = ["disk", "log"].map(|name| folder.path().join(name));
         fs::write(&disk, self.disk(script)).unwrap();
-        let step = if Options::parse(&self.options).unwrap().step { ",one-insn-per-tb=on" } else { "" };
-        let clock =
-            if self.parallel { "" } else { "-icount shift=0,sleep=off -rtc clock=vm,base=2026-01-01" };
-        let options: String = self.options.iter().map(|option| format!(",{option}")).collect();
         let output = Run::from(qemu().command())
             .words("-nodefaults -display none -no-reboot -machine q35,sata=off -m 512 -seed 1")
-            .words(&format!("-accel tcg{step} -smp {} {clock}", self.cpus))
+            .words(&format!(
+                "-smp {} -accel tcg -icount shift=0,sleep=off -rtc clock=vm,base=2026-01-01",
+                self.cpus
+            ))
             .args(["-cpu", &self.profile.qemu_cpu()])
-            .args(["-plugin", &format!("file={},profile={}{options}", PLUGIN.display(), self.profile)])
+            .args(["-plugin", &format!("file={},profile={}", PLUGIN.display(), self.profile)])
             .words("-serial file:/dev/stdout -serial file:/dev/stderr")
             .args(["-serial", &format!("file:{}", log.display())])
             .arg("-kernel")
             .arg(&*KERNEL)
             .arg("-initrd")
             .arg(&disk)
-            .args(["-append", &self.arguments])
+            .args(["-append", KERNEL_ARGUMENTS])
             .deadline(1800)
             .ok();
         assert!(output.stderr.contains("script ended with status 0\n"), "{output}");

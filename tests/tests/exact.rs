@@ -102,3 +102,41 @@ fn samples_are_the_count_divided_by_the_period() {
         );
     }
 }
+
+/// In xAPIC mode the handler's store to LVTPC makes QEMU abandon a block and run the rest again.
+#[test]
+fn the_pmi_handler_counts_true_in_both_apic_modes() {
+    let [xapic, x2apic] = ["", "--qemu-arg -smp --qemu-arg 1,sockets=2,cores=129,maxcpus=258"].map(|ids| {
+        bareperf(&format!("--cpu icelake {ids} run")).arg(compile("ticks.c", &["-static"])).ok().text()
+    });
+    assert!(xapic.starts_with("1000 PMIs, "), "{xapic}");
+    assert_eq!(xapic, x2apic);
+}
+
+#[test]
+fn skid_moves_a_sample_and_loses_none() {
+    let (folder, program) = (scratch(), compile("sampled.c", &["-static"]));
+    let [prompt, late] = [0, 3000].map(|skid| {
+        let record =
+            bareperf(&format!("--cpu icelake --pmu-opt skid={skid} record -e branches:u -c 10007 --"));
+        record.arg(&program).arg("100000").dir(&folder).ok();
+        let times = perf("script -i perf.data --ns -F time").dir(&folder).ok().text();
+        times.lines().map(|time| time.trim().replace(['.', ':'], "").parse().unwrap()).collect::<Vec<u64>>()
+    });
+    assert_eq!((prompt.len(), late.len()), (10, 10));
+    assert!((2990..=3000).contains(&(late[0] - prompt[0])), "{prompt:?} {late:?}");
+}
+
+#[test]
+fn a_random_branch_is_mispredicted_half_the_time_and_costs_cycles() {
+    let [steady, random] = [0, 50].map(|percent| {
+        let stat = bareperf(&format!(
+            "--cpu icelake stat -x, -e branch-misses:u,cycles:u -- branchy 100000 {percent}"
+        ))
+        .ok();
+        let counts = stat.stderr.lines().filter_map(|line| line.split(',').next()?.parse().ok());
+        <[u64; 2]>::try_from(counts.collect::<Vec<_>>()).unwrap()
+    });
+    assert!(steady[0] < 200 && (45_000..55_000).contains(&random[0]), "{steady:?} {random:?}");
+    assert!((random[1] - steady[1]).abs_diff(15 * (random[0] - steady[0])) < 2000, "{steady:?} {random:?}");
+}
