@@ -9,7 +9,7 @@ use alloc::format;
 use perf::abi::{Attr, AttrFlags, SampleType, reg};
 use perf::{ErrorKind, Result};
 
-use crate::generation::{Core, Generation, lookup};
+use crate::generation::{Core, Generation, Rule, lookup};
 use crate::memory::Access;
 use crate::names::{self, ListedEvent};
 use crate::probe::{Capabilities, Shared};
@@ -35,6 +35,17 @@ pub struct Config {
     pub(crate) counts_driver: bool,
     pub(crate) needs_auxiliary: bool,
     pub(crate) precise: Option<Precision>,
+}
+
+impl Config {
+    /// The counters that one CPU can give the event. It may have fewer than the CPU that validated it.
+    #[inline(always)]
+    pub(crate) fn allowed_on(&self, found: &Capabilities) -> Counters {
+        match self.precise {
+            None => self.allowed & found.counters,
+            Some(_) => self.allowed & found.pebs.map_or(Counters::NONE, |pebs| pebs.counters),
+        }
+    }
 }
 
 /// What a precise event wants from its records.
@@ -142,7 +153,7 @@ fn resolve(found: &Capabilities, asked: u64) -> Result<(u64, Counters)> {
 }
 
 /// The counters that `rules` leave to an event. They say nothing of fixed counters.
-fn general_limit(rules: &[crate::generation::Rule], bits: u64) -> Counters {
+fn general_limit(rules: &[Rule], bits: u64) -> Counters {
     lookup(rules, bits as u16).unwrap_or(Counters::GENERAL) | (Counters::ALL - Counters::GENERAL)
 }
 

@@ -23,6 +23,7 @@ use crate::{Event, describe};
 pub struct Driver<H> {
     hardware: H,
     found: Capabilities,
+    /// The counters that firmware had left running.
     firmware: Counters,
     listed: Arc<[ListedEvent]>,
 }
@@ -56,11 +57,6 @@ impl<H: Hardware> Driver<H> {
     /// What probing found.
     pub fn capabilities(&self) -> &Capabilities {
         &self.found
-    }
-
-    /// The counters that firmware had left running.
-    pub fn taken_from_firmware(&self) -> Counters {
-        self.firmware
     }
 
     /// Adds the events of Intel's list for this [core](Capabilities::identity). Built-in names keep their

@@ -136,7 +136,7 @@ impl Plan {
         // A lone event without a shared MSR is the usual case, and has nothing to undo.
         match events.get(placed..) {
             Some([event]) if event.config().parameter.is_none() && placed < AUXILIARY => {
-                let allowed = event.config().allowed;
+                let allowed = event.config().allowed_on(found);
                 !(allowed - self.crowded).is_empty()
                     && self.place(placed, allowed).map_err(|full| self.crowded = self.crowded | full).is_ok()
             }
@@ -162,7 +162,7 @@ impl Plan {
                     .map_err(Obstacle::Counters)?;
                 self.needs.auxiliary = true;
             }
-            self.place(next, config.allowed).map_err(Obstacle::Counters)?;
+            self.place(next, config.allowed_on(found)).map_err(Obstacle::Counters)?;
             next += 1;
             Ok(())
         });
@@ -232,7 +232,7 @@ pub fn conflict(found: &Capabilities, events: &[&Event]) -> String {
         }
         Err(Obstacle::Counters(full)) => {
             let confined = |allowed: Counters| (allowed - full).is_empty();
-            let rivals = events.iter().filter(|event| confined(event.config().allowed)).count();
+            let rivals = events.iter().filter(|event| confined(event.config().allowed_on(found))).count();
             let auxiliary = confined(Counters::general(0, 3) & found.counters)
                 && events.iter().any(|event| event.config().needs_auxiliary);
             let also = if auxiliary { " and the auxiliary event of load latency" } else { "" };

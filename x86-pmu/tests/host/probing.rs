@@ -61,6 +61,21 @@ fn a_hybrid_machine_has_a_pmu_for_each_kind_of_core() {
     assert!(notes(wires[1]).contains("general counters 0-7 and fixed counters 0-2,4-6"));
 }
 
+#[test]
+fn a_cpu_with_less_than_the_others_is_given_only_what_it_has() {
+    let wires =
+        [&[][..], &["counters=2", "pebs-format=0"]].map(|options| Wires::new(Profile::Icelake, 0, options));
+    let machine = Machine::new(wires.map(|wires| Ok(wires.probe())));
+    let task = machine.run_new_task(1);
+    let attrs = [precise(BRANCHES, 100, Default::default()), raw(BRANCHES), raw(BRANCHES), raw(BRANCHES)];
+    let events = attrs.map(|attr| machine.perf().open(&attr, Target::Task(&task), None).unwrap());
+    machine.switch(None);
+    machine.go_to(1);
+    machine.switch(Some(&task));
+    run(BRANCHES, 7);
+    assert_eq!(events.map(|event| event.reading().count), [0, 7, 7, 0]);
+}
+
 /// Alder Lake's CPUID gives what both kinds of core have: 6 and 3.
 #[test]
 fn a_performance_core_without_leaf_0x23_is_probed_for_its_other_counters() {
