@@ -195,6 +195,9 @@ impl<M: Pmu> Hold<M> {
 
     /// Adds `event`, alone or to the group of `leader`, which is a member.
     pub fn add(&mut self, on: &OnCpu, event: Arc<Event<M>>, leader: Option<&Event<M>>) {
+        if self.events.is_empty() {
+            self.rotate_at = NEVER;
+        }
         match leader {
             // SAFETY: both are members, and `remove` clears the links to each before it goes.
             Some(leader) => unsafe {

@@ -2,6 +2,9 @@
 //!
 //! A multiplexed event sees some of the run's time slices. Its scaled count is a ratio estimate from
 //! a sample of those slices, so the spread of their rates gives its standard error, as in any survey.
+//!
+//! That alone is too sure of itself when a rare phase has been missed, since the slices then all agree. So
+//! the spread is taken as if one more slice had been seen, with no events in it.
 
 use core::ops::AddAssign;
 
@@ -66,7 +69,8 @@ impl Slices {
         let rate = self.count as f64 / time;
         let residuals = self.count_count as f64 - 2.0 * rate * self.count_time as f64
             + rate * rate * self.time_time as f64;
-        residuals.max(0.0) * n / (n - 1.0) / (time * time)
+        let one_empty_slice = (self.count as f64 / n) * (self.count as f64 / n);
+        (residuals.max(0.0) + one_empty_slice) * n / (n - 1.0) / (time * time)
     }
 }
 

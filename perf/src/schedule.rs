@@ -276,8 +276,10 @@ impl<P: Platform> Busy<'_, P> {
             overflow::resume(self.cpu, irqs, task);
         }
         for (hold, rotates) in [(own, rotates[0]), (task, rotates[1])] {
-            if rotates && hold.rotate_at <= hold.context().clock.at(now) {
-                hold.rotate_at = NEVER;
+            if rotates && let Some(late) = hold.context().clock.at(now).checked_sub(hold.rotate_at) {
+                // Slices keep their beat, unless that would leave the next one little time.
+                let length = self.cpu.perf.rotation_ns.get();
+                hold.rotate_at = if late < length / 2 { hold.rotate_at + length } else { NEVER };
                 rotation::rotate(&mut hold.flexible, random);
                 rotated = true;
             }

@@ -29,7 +29,8 @@ fn a_steady_workload_scales_exactly() {
     for reading in readings {
         let Interval { low, high } = reading.interval().unwrap();
         assert_eq!(reading.scaled(), Some(truth));
-        assert!(low <= truth && truth <= high && high - low < truth / 10_000);
+        // Its 20 slices cannot rule out an empty one: 2.093 * sqrt((1 - 0.2) / (20 * 19)) is 9.6%.
+        assert_eq!(((truth - low) * 1000 / truth, high - truth), (96, truth - low));
     }
 }
 
@@ -54,13 +55,14 @@ fn phases_in_step_with_the_rotation_do_not_bias_it_and_the_interval_holds() {
 }
 
 #[test]
-fn the_interval_is_the_textbook_one() {
+fn the_interval_is_students_and_never_below_the_count() {
     let mut slices = Slices::default();
     [8000, 10_000, 12_000].into_iter().for_each(|count| slices.push(count, 100));
     let reading = Reading { count: 30_000, enabled: 1200, running: 300, lost: 0, slices };
-    // 12 slices of mean 10,000 and deviation 2000, 3 of them seen: 4.303 * 12 * 2000 * sqrt((1 - 3/12) / 3).
+    // 3 of 12 slices, with a mean of 10,000. The squares of 2000, 0, 2000 and the empty slice's 10,000 add
+    // up to 108e6, so the margin is 4.303 * 12 * sqrt(108e6 / 2 / 3 * (1 - 3 / 12)).
     let Interval { low, high } = reading.interval().unwrap();
-    assert!((120_000 - low).abs_diff(51_636) < 10 && high - 120_000 == 120_000 - low, "{low} to {high}");
+    assert!(low == 30_000 && (high - 120_000).abs_diff(189_722) < 10, "{low} to {high}");
     assert_eq!(Reading { slices: Slices::default(), ..reading }.interval(), None);
     let mut later = Reading { count: 5, enabled: 40, running: 10, ..Reading::default() };
     later.slices.push(5, 10);

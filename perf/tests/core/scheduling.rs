@@ -112,6 +112,17 @@ fn constrained_groups_share_their_counter_fairly_beside_free_ones() {
 }
 
 #[test]
+fn a_cpus_next_events_start_with_a_whole_slice() {
+    let rig = Rig::new(1);
+    for _ in 0..2 {
+        let events = [(); 2].map(|()| rig.open_on(raw(CYCLES), Target::Cpu(0)));
+        rig.run(MS * 3 / 2);
+        assert_eq!(events.map(|event| event.reading().running), [MS, MS / 2]);
+        rig.run(10 * MS);
+    }
+}
+
+#[test]
 fn the_rotation_interval_can_be_set() {
     let rig = Rig::new(1);
     rig.configure(|settings| settings.rotation_ns = 4 * MS);
