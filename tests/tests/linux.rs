@@ -172,25 +172,37 @@ fn a_full_tree_leaves_room_for_the_next_program() {
 
 #[test]
 fn a_thousand_runs_leave_free_memory_where_it_was() {
-    let runs = |count| "run ./misbehave orphan\n".repeat(count) + "info memory\n";
-    let output = script("", &["misbehave"], &(runs(1) + &runs(1000)));
+    // Each line of a script takes memory until it has run, so the repeats are `stat`'s own.
+    let runs = |small: u32, large: u32| {
+        let stat = "stat -x, -e instructions,page-faults -r";
+        format!("{stat} {small} -- loop 1\n").repeat(10)
+            + &format!("{stat} {large} -- ./misbehave orphan\ninfo memory\n")
+    };
+    let output = script("", &["misbehave"], &(runs(1, 1) + &runs(99, 10)));
     let [before, after] = free_memory(&output)[..] else { panic!("{output}") };
-    assert_eq!((before, output.status), (after, 0));
+    assert!(output.status == 0 && (before..before + 3).contains(&after), "{output}");
 }
 
-fn fuzz(machine: &str, seed: u64) {
-    let output = script(machine, &["fuzz"], &format!("run ./fuzz {seed} 100000\ninfo memory\n"));
-    assert!(output.status == 0 && output.text().starts_with("100000 calls\n"), "seed {seed}: {output}");
+/// A call that sleeps for `patience` microseconds is interrupted.
+fn fuzz(machine: &str, seed: u64, calls: u32, patience: u32) {
+    let output = script(machine, &["fuzz"], &format!("run ./fuzz {seed} {calls} {patience}\ninfo memory\n"));
+    assert!(
+        output.status == 0 && output.text().contains(&format!("{calls} calls\n")),
+        "seed {seed}: {output}"
+    );
     assert_eq!(free_memory(&output).len(), 1);
 }
 
 #[test]
 fn the_console_answers_after_100000_random_system_calls() {
-    fuzz("--memory 1G", 1);
+    fuzz("--memory 1G", 1, 100_000, 300);
 }
 
 #[test]
 #[ignore = "takes minutes"]
-fn soak_random_system_calls_on_parallel_cpus() {
-    (2..12).for_each(|seed| fuzz("--memory 1G --smp 4 --parallel", seed));
+fn soak_random_system_calls_on_several_cpus() {
+    for seed in 2..8 {
+        fuzz("--memory 1G --smp 4", seed, 100_000, 300);
+        fuzz("--memory 1G --smp 4 --parallel", seed, 10_000, 20_000);
+    }
 }

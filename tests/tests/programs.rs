@@ -86,6 +86,17 @@ fn dash() {
 }
 
 #[test]
+fn perl() {
+    runs_as_on_the_host("", "perl", &["-ne", "END { fork or exit 3; wait; print $., ' ', $? >> 8 }", INPUT]);
+}
+
+#[test]
+fn bash() {
+    let script = "read -r line < <(echo one); timeout 0.01 sleep 9; echo $line $?";
+    runs_as_on_the_host("", "bash", &["-c", script]);
+}
+
+#[test]
 fn rust_with_threads() {
     runs_as_on_the_host("--smp 4 --parallel", compile("linux/workers.rs", &[]), &[]);
 }

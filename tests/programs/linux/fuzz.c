@@ -1,5 +1,5 @@
-// Makes system calls with seeded random arguments: `fuzz SEED CALLS`. It wrecks all that it can reach, so it
-// refuses to run anywhere but in the guest.
+// Makes system calls with seeded random arguments: `fuzz SEED CALLS MICROSECONDS`, the last being how long a
+// call may sleep. It wrecks all that it can reach, so it refuses to run anywhere but in the guest.
 //
 // A child makes the calls, and another takes over whenever one dies or hangs. The count is kept in a page
 // that both share.
@@ -13,6 +13,7 @@
 enum { SCRATCH_BYTES = 8 * PAGE, BATCH = 400 };
 
 static uint64_t state;
+static long patience;
 
 static uint64_t below(uint64_t limit) {
     state = state * 6364136223846793005 + 1442695040888963407;
@@ -49,7 +50,7 @@ static void child(long calls) {
     for (int word = 0; word < SCRATCH_BYTES / 8; word += word < 96 ? 1 : 61)
         SCRATCH[word] = argument();
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = nothing}, 0);
-    setitimer(ITIMER_REAL, &(struct itimerval){{0, 300}, {0, 300}}, 0);
+    setitimer(ITIMER_REAL, &(struct itimerval){{0, patience}, {0, patience}}, 0);
     pid_t self = getpid();
     for (int left = BATCH; left-- && *COUNT < calls; ++*COUNT) {
         long number = below(8) ? below(335) : below(2) ? SYS_perf_event_open : below(470), a[6];
@@ -73,6 +74,7 @@ int main(int argc, char **argv) {
     struct utsname machine;
     CHECK(uname(&machine) == 0 && strstr(machine.release, "bareperf"));
     long calls = atol(argv[2]), done = 0;
+    patience = atol(argv[3]);
     CHECK(mmap((void *)COUNT, PAGE, 3, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == COUNT);
     CHECK(mmap(SCRATCH, SCRATCH_BYTES, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == SCRATCH);
     CHECK(mkdir("/tmp/fuzz", 0777) == 0 && chdir("/tmp/fuzz") == 0);
@@ -86,7 +88,7 @@ int main(int argc, char **argv) {
             child(calls);
         for (long seen = -1; *COUNT != seen && waitpid(pid, 0, WNOHANG) == 0;) {
             seen = *COUNT;
-            sigtimedwait(&ended, 0, &(struct timespec){0, 5000000});
+            sigtimedwait(&ended, 0, &(struct timespec){0, 15000 * patience});
         }
         kill(-1, SIGKILL);
         while (wait(0) > 0) {}

@@ -4,7 +4,8 @@ use std::{env, process::Command, sync::mpsc, thread};
 
 #[inline(never)]
 fn collatz_steps(start: u64) -> usize {
-    std::iter::successors(Some(start), |&n| (n > 1).then(|| if n % 2 == 0 { n / 2 } else { 3 * n + 1 })).count()
+    std::iter::successors(Some(start), |&n| (n > 1).then(|| if n % 2 == 0 { n / 2 } else { 3 * n + 1 }))
+        .count()
 }
 
 fn main() {
