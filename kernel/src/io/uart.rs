@@ -62,10 +62,19 @@ fn configure(port: u16, baud: u32) -> Option<Chip> {
         .then_some(chip)
 }
 
+/// The speed that the firmware set, for when its table says "as is".
+fn current_baud(port: u16) -> Option<u32> {
+    let (low, high) = chip(port)?.dll_dlm();
+    // That is the speed with a divisor of 1.
+    DEFAULT_BAUD.checked_div(u16::from_le_bytes([low, high]).into())
+}
+
 /// Chooses the console: the first that answers of the image's choice, the firmware's, and COM1 to COM4.
 pub fn init(wanted: Option<Uart>, firmware: Option<FirmwareConsole>) {
-    let named =
-        firmware.map(|console| Uart { port: console.port, baud: console.baud.unwrap_or(DEFAULT_BAUD) });
+    let named = firmware.map(|FirmwareConsole { port, baud, .. }| Uart {
+        port,
+        baud: baud.or_else(|| current_baud(port)).unwrap_or(DEFAULT_BAUD),
+    });
     let standard = STANDARD.map(|(port, _)| Uart { port, baud: DEFAULT_BAUD });
     let mut candidates = wanted.into_iter().chain(named).chain(standard);
     let found = candidates.find_map(|uart| Some((uart, configure(uart.port, uart.baud)?)));

@@ -128,3 +128,41 @@ fn a_plain_terminal_gets_clean_text_before_and_after_a_host() {
     server.send("poweroff\r");
     server.await_power_off();
 }
+
+#[test]
+fn the_uart_comes_from_spcr_or_a_probe_and_needs_no_interrupt() {
+    let folder = scratch();
+    bareperf("image -o image --results 0").dir(&folder).ok();
+    // The table after its header: a 16550 at I/O port 0x2E0 on IRQ 5, at 115200 baud, and not on PCI.
+    let mut table = [0; 44];
+    table[4..10].copy_from_slice(&[1, 8, 0, 1, 0xe0, 2]);
+    table[16..25].copy_from_slice(&[3, 5, 5, 0, 0, 0, 7, 0, 1]);
+    table[28..32].fill(0xff);
+    fs::write(folder.path().join("spcr"), table).unwrap();
+    for uart in [
+        "-serial null -acpitable sig=SPCR,rev=2,data=spcr -device isa-serial,chardev=line,iobase=0x2e0,irq=5",
+        // COM3, wired to an interrupt that is not its usual one.
+        "-device isa-serial,chardev=line,iobase=0x3e8,irq=7",
+    ] {
+        let mut session = Run::from(qemu().command())
+            .words(rig::MACHINE)
+            .words("-cpu max -chardev stdio,id=line")
+            .words(uart)
+            .dir(&folder)
+            .spawn();
+        session.expect(PROMPT);
+        session.send("help\rpoweroff\r");
+        let output = session.finish();
+        assert!(output.status == 0 && output.text().contains("Commands"), "{output}");
+    }
+}
+
+#[test]
+fn a_line_that_leads_nowhere_is_named_with_what_came_from_it() {
+    let folder = scratch();
+    fs::write(folder.path().join("file"), "").unwrap();
+    bareperf("--serial missing info").dir(&folder).fails("cannot use missing: No such file");
+    bareperf("--serial file,9600 info").dir(&folder).fails("cannot use file: not a serial device");
+    let output = bareperf("--serial-command").arg(r"printf 'a crash report\r\n'").arg("info").fails("closed");
+    assert!(output.stderr.contains("a crash report\n"), "{output}");
+}

@@ -12,6 +12,10 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{os::fd::AsFd, thread};
 
+/// QEMU's options for a PC that boots `./image`.
+pub const MACHINE: &str = "-nodefaults -no-reboot -machine q35 -m 256 -display none -vga std -accel tcg \
+    -icount shift=0,sleep=off -drive if=virtio,format=raw,file=image";
+
 const DEADLINE: Duration = Duration::from_secs(300);
 /// Ten bits at 115200 baud.
 const BYTE_TIME: Duration = Duration::from_nanos(86_806);
@@ -97,11 +101,8 @@ impl Server {
             .ok();
         let mut qemu = qemu()
             .command()
-            .args("-nodefaults -no-reboot -machine q35 -m 256 -display none -vga std -accel tcg".split(' '))
-            .args(
-                "-drive if=virtio,format=raw,file=image -serial null -serial stdio -icount shift=0,sleep=off"
-                    .split(' '),
-            )
+            .args(MACHINE.split(' '))
+            .args(["-serial", "null", "-serial", "stdio"])
             .args(["-cpu", &vpmu::Profile::Icelake.qemu_cpu(), "-plugin"])
             .arg(format!("file={},profile=icelake", plugin().display()))
             .current_dir(&folder)
