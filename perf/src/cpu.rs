@@ -39,6 +39,8 @@ pub struct Cpu<P: Platform> {
     /// Stands in for a task while none is running.
     pub(crate) idle: Arc<Context<P::Pmu>>,
     current: Link<Context<P::Pmu>>,
+    /// Its process and thread, as a record holds them.
+    pub(crate) current_ids: Word,
     /// The tracepoint being handled at each level, and whether a software event is.
     pub(crate) tracing: [StaticLink<Tracepoint>; 4],
     pub(crate) counting: [Flag; 4],
@@ -123,6 +125,7 @@ impl<P: Platform> Cpu<P> {
             own,
             idle,
             current: Link::default(),
+            current_ids: Word::default(),
             tracing: Default::default(),
             counting: Default::default(),
             wake_ups: Queue::default(),
@@ -186,7 +189,7 @@ impl<P: Platform> Cpu<P> {
         while self.postponed.take() {
             self.while_busy(on, |busy| {
                 busy.with_driver(|pmu, state, live, program| {
-                    pmu.interrupt(state, live, &mut Flush::<P>::new(on, program))
+                    pmu.interrupt(state, live, &mut Flush::new(self, on, program))
                 });
             });
         }
@@ -212,6 +215,7 @@ impl<P: Platform> Busy<'_, P> {
     pub fn replace_task(&mut self, next: Hold<P::Pmu>) -> Hold<P::Pmu> {
         // SAFETY: `local.task` keeps the context alive until this link has been changed again.
         unsafe { self.cpu.current.set(Some(next.context())) };
+        self.cpu.current_ids.set(next.context().ids());
         core::mem::replace(&mut self.local.task, next)
     }
 }

@@ -1,7 +1,12 @@
 //! An open event: the requests that reach it and its inherited copies.
 
 use alloc::{sync::Arc, vec::Vec};
-use core::{any::Any, iter, task::Waker};
+use core::{
+    any::Any,
+    iter,
+    sync::atomic::{Ordering::SeqCst, compiler_fence},
+    task::Waker,
+};
 
 use spin::Mutex;
 
@@ -94,19 +99,24 @@ impl<P: Platform> Handle<P> {
         });
     }
 
-    /// The count of a hardware event that is on one of this CPU's counters.
+    /// The count of one of the caller's own events that is on a counter, read as through the user page.
     #[inline(always)]
     fn count_here(&self) -> Option<u64> {
-        let event = &*self.event;
+        let (event, counter) = (&*self.event, &self.event.counter);
         masked::<P, _>(
             #[inline(always)]
-            |irqs| {
-                let folded = P::cpu()?.try_enter(
-                    irqs,
-                    #[inline(always)]
-                    |busy| busy.fold(event),
-                )?;
-                folded.then(|| event.counter.total().wrapping_sub(event.counter.zero.get()))
+            |_| {
+                let cpu = P::cpu().filter(|cpu| event.context.is_held_by(cpu.id))?;
+                let (bias, index) = (counter.bias.get(), counter.rdpmc_index.get());
+                if index == 0 || !event.running.is_going() {
+                    return None;
+                }
+                compiler_fence(SeqCst);
+                let value = cpu.pmu.as_ref().ok()?.peek(index as u32)?;
+                compiler_fence(SeqCst);
+                // An NMI may have reloaded the counter meanwhile, or stopped it.
+                let undisturbed = bias == counter.bias.get() && !counter.is_stopped();
+                undisturbed.then(|| bias.wrapping_add_signed(value).wrapping_sub(counter.zero.get()))
             },
         )
     }

@@ -42,7 +42,7 @@ pub fn nmi<P: Platform>(nmi: &InNmi, regs: &P::Regs) -> bool {
                 == busy.with_driver(
                     #[inline(always)]
                     |pmu, state, live, program| {
-                        pmu.interrupt(state, live, &mut Samples::<P, true>::at(nmi, program, regs))
+                        pmu.interrupt(state, live, &mut Samples::at(cpu, nmi, program, regs))
                     },
                 )
         },

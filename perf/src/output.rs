@@ -11,7 +11,7 @@ use crate::{
     abi::{Attr, AttrFlags, PAGE_SIZE, SampleType, record_type},
     event::Event,
     notify::Notifier,
-    ring::{MAX_RECORD_WORDS, Reservation, Ring},
+    ring::{MAX_RECORD_WORDS, Push, Reservation, Ring},
     trace,
     trace::{Function, Hex},
     word::Word,
@@ -69,7 +69,7 @@ impl<'a, P: Platform> Output<'a, P> {
     #[inline(always)]
     pub fn of(cpu: &'a Cpu<P>, on: &'a OnCpu, event: &'a Event<P::Pmu>, now: u64) -> Option<Self> {
         let buffer = event.family.output.get(on)?;
-        Some(Self { cpu, on, event, buffer, ids: cpu.current(on).ids(), now })
+        Some(Self { cpu, on, event, buffer, ids: cpu.current_ids.get(), now })
     }
 
     /// Writes a record of `words`, its header included, after a LOST record if one is owed.
@@ -108,7 +108,7 @@ impl<'a, P: Platform> Output<'a, P> {
 
     /// Writes a record that is only `words`.
     pub fn record_words(self, type_: u32, words: &[u64]) {
-        self.record(type_, 0, words.len(), &mut |record| words.iter().for_each(|&word| record.push(word)));
+        self.record(type_, 0, words.len(), &mut |record| record.push_all(words));
     }
 
     fn id_fields(self) -> SampleType {

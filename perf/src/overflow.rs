@@ -14,7 +14,7 @@ use crate::{
     output::{Output, notify, wake_reader},
     pmu::{Pmu, Precise, Sink, Verdict},
     program::Program,
-    sample::Occurrence,
+    sample::{Occurrence, is_plain},
     token::Pinned,
     word::{Flag, Word},
 };
@@ -46,7 +46,7 @@ pub(crate) struct Pace {
     /// Samples until the event switches itself off, or zero for no limit.
     pub limit: Word,
     spent: Flag,
-    /// Whether a sample has more to do than be written.
+    /// Whether a sample has more to do than write its plain fields.
     pub has_duties: Flag,
 }
 
@@ -56,7 +56,7 @@ impl Pace {
         if attr.has(AttrFlags::FREQ) && !matches!(source, Source::Clock) {
             pace.interval.set(SECOND_NS.checked_div(attr.sample_period).unwrap_or(0));
         }
-        pace.has_duties.set(pace.interval.get() != 0 || wakes_by_number(attr));
+        pace.has_duties.set(pace.interval.get() != 0 || wakes_by_number(attr) || !is_plain(attr));
         pace
     }
 
@@ -198,7 +198,7 @@ pub(crate) fn sample<P: Platform>(
 }
 
 /// Returns `None` if the event is past its limit, and takes no sample.
-#[inline(never)]
+#[inline(always)]
 fn do_duties<P: Platform>(
     cpu: &Cpu<P>,
     on: &OnCpu,
@@ -233,6 +233,7 @@ fn do_duties<P: Platform>(
 }
 
 /// Moves the period, which has just begun, halfway to the one that would have given the wanted interval.
+#[inline(never)]
 fn retune<M: Pmu>(event: &Event<M>, now: u64) {
     let (pace, counter) = (&event.pace, &event.counter);
     let (total, running, old) = (counter.total(), event.times(now).1, counter.period());
@@ -267,7 +268,8 @@ pub(crate) fn next_period<M: Pmu>(event: &Event<M>) -> u64 {
 
 /// Takes the driver's samples: in an interrupt, which has `regs`, or as the driver commits or reads.
 pub(crate) struct Samples<'a, P: Platform, const INTERRUPT: bool> {
-    program: &'a Program<P::Pmu>,
+    cpu: &'a Cpu<P>,
+    events: &'a [&'a Event<P::Pmu>],
     regs: Option<&'a P::Regs>,
     on: Pinned<'a>,
 }
@@ -276,15 +278,15 @@ pub(crate) type Flush<'a, P> = Samples<'a, P, false>;
 
 impl<'a, P: Platform> Flush<'a, P> {
     #[inline(always)]
-    pub fn new(on: &'a OnCpu, program: &'a Program<P::Pmu>) -> Self {
-        Self { program, regs: None, on: Pinned::new(on) }
+    pub fn new(cpu: &'a Cpu<P>, on: &'a OnCpu, program: &'a Program<P::Pmu>) -> Self {
+        Self { cpu, events: program.events(), regs: None, on: Pinned::new(on) }
     }
 }
 
 impl<'a, P: Platform> Samples<'a, P, true> {
     #[inline(always)]
-    pub fn at(on: &'a OnCpu, program: &'a Program<P::Pmu>, regs: &'a P::Regs) -> Self {
-        Self { program, regs: Some(regs), on: Pinned::new(on) }
+    pub fn at(cpu: &'a Cpu<P>, on: &'a OnCpu, program: &'a Program<P::Pmu>, regs: &'a P::Regs) -> Self {
+        Self { cpu, events: program.events(), regs: Some(regs), on: Pinned::new(on) }
     }
 }
 
@@ -320,7 +322,7 @@ fn either(one: Verdict, other: Verdict) -> Verdict {
 impl<P: Platform, const INTERRUPT: bool> Sink for Samples<'_, P, INTERRUPT> {
     #[inline(always)]
     fn overflow(&mut self, index: usize) -> Verdict {
-        let (Some(cpu), Some(event)) = (P::cpu(), self.program.events().get(index)) else {
+        let (cpu, Some(event)) = (self.cpu, self.events.get(index)) else {
             return Verdict::Continue;
         };
         match self.regs {
@@ -331,7 +333,7 @@ impl<P: Platform, const INTERRUPT: bool> Sink for Samples<'_, P, INTERRUPT> {
 
     #[inline(always)]
     fn record(&mut self, index: usize, record: &Precise<'_>, last: bool) -> Verdict {
-        let (Some(cpu), Some(event)) = (P::cpu(), self.program.events().get(index)) else {
+        let (cpu, Some(event)) = (self.cpu, self.events.get(index)) else {
             return Verdict::Continue;
         };
         let (on, period) = (&*self.on, event.counter.period());
@@ -355,7 +357,7 @@ impl<P: Platform, const INTERRUPT: bool> Sink for Samples<'_, P, INTERRUPT> {
 
     #[inline(always)]
     fn lost(&mut self, index: usize, samples: u64) {
-        if let (Some(cpu), Some(event)) = (P::cpu(), self.program.events().get(index)) {
+        if let (cpu, Some(event)) = (self.cpu, self.events.get(index)) {
             log_lost(cpu, &self.on, event, samples);
         }
     }

@@ -24,7 +24,7 @@ pub const MAX_COUNTERS: usize = 32;
 
 /// One CPU's performance monitoring unit.
 ///
-/// The methods without a `State` are pure, and are called from any CPU. The rest are called on the
+/// The methods without a `State`, but for `peek`, are pure, and are called from any CPU. The rest are called on the
 /// PMU's own CPU with interrupts off, perhaps in an NMI: they must not allocate, lock or panic.
 pub trait Pmu: Sized + Send + Sync + 'static {
     /// A validated event. The default is a placeholder that never reaches the driver.
@@ -91,6 +91,14 @@ pub trait Pmu: Sized + Send + Sync + 'static {
 
     /// Brings the count of the event at `index` up to date.
     fn read(&self, state: &mut Self::State, live: Schedule<'_, Self>, index: usize, sink: &mut impl Sink);
+
+    /// The signed value of the counter that was [loaded](Counter::loaded) with this `rdpmc_index`, which is not
+    /// zero, exactly as a user of the mapped page would get it. This needs no state, so it is the shortest
+    /// way to a count. With `None`, the core calls [`read`](Self::read).
+    #[inline(always)]
+    fn peek(&self, _rdpmc_index: u32) -> Option<i64> {
+        None
+    }
 
     /// Serves a performance interrupt, and unmasks the next. Returns whether there was any cause.
     fn interrupt(&self, state: &mut Self::State, live: Schedule<'_, Self>, sink: &mut impl Sink) -> bool;

@@ -36,11 +36,19 @@ pub(crate) const SUPPORTED: S = LEADING
 /// `PERF_SAMPLE_REGS_ABI_64`.
 const ABI_64: u64 = 2;
 
+/// With nothing to say, the raw field is a length of 4 and as many zeros.
+const NO_RAW: &[u64] = &[4];
+
 type Chain = ArrayVec<u64, { MAX_STACK as usize + 2 }>;
 
 /// The header, and the first word of every field but `READ`.
 pub(crate) fn fixed_words(attr: &Attr) -> usize {
     1 + (attr.sample_type - S::READ).bits().count_ones() as usize
+}
+
+/// Whether every field of a sample is at hand when it is taken.
+pub(crate) fn is_plain(attr: &Attr) -> bool {
+    QUICK.contains(attr.sample_type)
 }
 
 /// What happened.
@@ -50,20 +58,20 @@ pub(crate) struct Occurrence<'a, P: Platform> {
     pub ip: u64,
     pub period: u64,
     pub addr: u64,
-    /// A tracepoint's data, with its length in front and in whole words.
-    pub raw: &'a [u8],
+    /// A tracepoint's data, with its length in front.
+    pub raw: &'a [u64],
     pub precise: Option<&'a Precise<'a>>,
 }
 
 impl<'a, P: Platform> Occurrence<'a, P> {
     #[inline(always)]
     pub fn at(regs: &'a P::Regs, period: u64) -> Self {
-        Self { regs, ip: P::register(regs, reg::IP), period, addr: 0, raw: &[], precise: None }
+        Self { regs, ip: P::register(regs, reg::IP), period, addr: 0, raw: NO_RAW, precise: None }
     }
 
     #[inline(always)]
     pub fn precise(regs: &'a P::Regs, period: u64, record: &'a Precise<'a>) -> Self {
-        Self { regs, ip: record.ip, period, addr: record.addr, raw: &[], precise: Some(record) }
+        Self { regs, ip: record.ip, period, addr: record.addr, raw: NO_RAW, precise: Some(record) }
     }
 
     #[inline(always)]
@@ -74,8 +82,8 @@ impl<'a, P: Platform> Occurrence<'a, P> {
     }
 
     #[inline(always)]
-    fn push_leading(&self, out: Output<'_, P>, record: &mut impl Push) {
-        let (fields, event) = (out.event.attr.sample_type, out.event);
+    fn push_leading(&self, out: Output<'_, P>, fields: S, record: &mut impl Push) {
+        let event = out.event;
         // The usual three come after one test, and the others are skipped by another.
         if fields & (S::IDENTIFIER | S::IP | S::TID | S::TIME) == S::IP | S::TID | S::TIME {
             record.push(self.ip);
@@ -105,24 +113,16 @@ impl<'a, P: Platform> Occurrence<'a, P> {
         }
     }
 
-    #[inline(always)]
-    fn push_raw(&self, record: &mut impl Push) {
-        // With nothing to say, the field is a length of 4 and as many zeros.
-        if self.raw.is_empty() { record.push(4) } else { record.push_bytes(self.raw) }
-    }
-
     /// The words of the raw field after its first.
     #[inline(always)]
     fn more_raw_words(&self, fields: S) -> usize {
-        if fields.contains(S::RAW) { (self.raw.len() / 8).saturating_sub(1) } else { 0 }
+        if fields.contains(S::RAW) { self.raw.len() - 1 } else { 0 }
     }
 
-    /// Writes the sample if it is a plain one that can go the short way.
+    /// Writes a sample whose fields [are all plain](is_plain), if it can go the short way.
     #[inline(always)]
     pub fn try_write(&self, out: Output<'_, P>) -> bool {
-        out.event.attr.sample_type.bits() & !QUICK.bits() == 0
-            && !WriteSample::is_on()
-            && self.write_quickly(out, None)
+        !WriteSample::is_on() && self.write_quickly(out, None)
     }
 
     #[inline(always)]
@@ -134,13 +134,13 @@ impl<'a, P: Platform> Occurrence<'a, P> {
             (record_type::SAMPLE, self.misc(), words),
             #[inline(always)]
             |record| {
-                self.push_leading(out, record);
+                self.push_leading(out, fields, record);
                 if let Some(chain) = chain {
                     push_chain(record, chain);
                 }
                 if fields.intersects(COSTS | S::RAW) {
                     if fields.contains(S::RAW) {
-                        self.push_raw(record);
+                        record.push_all(self.raw);
                     }
                     self.push_costs(fields, record);
                 }
@@ -194,7 +194,7 @@ impl<'a, P: Platform> Occurrence<'a, P> {
         }
 
         out.write(record_type::SAMPLE, self.misc(), words, |record| {
-            self.push_leading(out, record);
+            self.push_leading(out, attr.sample_type, record);
             if has(S::READ) {
                 event.read_out(out.on, P::now(), |word| record.push(word));
             }
@@ -202,7 +202,7 @@ impl<'a, P: Platform> Occurrence<'a, P> {
                 push_chain(record, chain);
             }
             if has(S::RAW) {
-                self.push_raw(record);
+                record.push_all(self.raw);
             }
             if has(S::REGS_USER) {
                 match user {
@@ -276,9 +276,7 @@ fn walk_from<P: Platform>(regs: &P::Regs, marker: u64, limit: usize, chain: &mut
 #[inline(always)]
 fn push_chain(record: &mut impl Push, chain: &[u64]) {
     record.push(chain.len() as u64);
-    for &frame in chain {
-        record.push(frame);
-    }
+    record.push_all(chain);
 }
 
 #[inline(always)]

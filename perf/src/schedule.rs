@@ -190,19 +190,15 @@ impl<P: Platform> Busy<'_, P> {
         }
     }
 
-    /// Has the driver fold in the count of `event`. Returns false if that is not on this CPU's hardware.
-    #[inline(always)]
-    pub fn fold(&mut self, event: &Event<P::Pmu>) -> bool {
-        let on = self.on;
-        let folded = self.with_driver(
-            #[inline(always)]
-            |pmu, state, live, program| {
-                let Some(index) = program.position(event) else { return false };
-                pmu.read(state, live, index, &mut Flush::<P>::new(on, program));
-                true
-            },
-        );
-        folded == Some(true)
+    /// Has the driver fold in the count of `event`, if that is on this CPU's hardware.
+    #[inline]
+    pub fn fold(&mut self, event: &Event<P::Pmu>) {
+        let (cpu, on) = (self.cpu, self.on);
+        self.with_driver(|pmu, state, live, program| {
+            if let Some(index) = program.position(event) {
+                pmu.read(state, live, index, &mut Flush::new(cpu, on, program));
+            }
+        });
     }
 
     /// Hands the CPU to `next`. Returns whether that task last ran elsewhere.
@@ -319,6 +315,6 @@ fn commit<P: Platform>(
     if let (Ok(pmu), Some(state)) = (&cpu.pmu, driver)
         && old.len() + new.len() > 0
     {
-        pmu.commit(state, old.schedule(old_owner), new.schedule(new_owner), &mut Flush::<P>::new(on, old));
+        pmu.commit(state, old.schedule(old_owner), new.schedule(new_owner), &mut Flush::new(cpu, on, old));
     }
 }

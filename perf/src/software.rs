@@ -12,7 +12,7 @@ use crate::{
     event::{Event, Source},
     overflow,
     sample::Occurrence,
-    trace::{Fill, MAX_RAW_SIZE, Tracepoint},
+    trace::{Fill, MAX_RAW_WORDS, Tracepoint},
 };
 
 /// The shortest period of a clock.
@@ -73,7 +73,7 @@ fn sample<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event<P::Pmu>, occurren
 /// Inside the core itself, a sample makes do with the counts as they were last folded in.
 #[inline(never)]
 fn fold_group<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event<P::Pmu>) {
-    cpu.try_enter(on, |busy| event.leader(on).members(on).for_each(|member| _ = busy.fold(member)));
+    cpu.try_enter(on, |busy| event.leader(on).members(on).for_each(|member| busy.fold(member)));
 }
 
 /// Counts one of the [`software`] events, at `regs` or else here.
@@ -134,8 +134,8 @@ pub(crate) fn on_tracepoint<P: Platform>(tracepoint: &'static Tracepoint, ip: u6
                 return;
             }
             cpu.tracing[level].set(Some(tracepoint));
-            let mut buffer = [MaybeUninit::uninit(); MAX_RAW_SIZE];
-            let raw = fill(&mut buffer, [tracepoint.id() as u32, cpu.current(on).tid]);
+            let mut buffer = [MaybeUninit::uninit(); MAX_RAW_WORDS];
+            let raw = fill(&mut buffer, (cpu.current_ids.get() >> 32) as u32);
             for_watchers(
                 cpu,
                 on,

@@ -15,7 +15,7 @@ use crate::{
     event::{Event, State},
     output::Output,
     pmu::Pmu,
-    ring::Reservation,
+    ring::{Push, Reservation},
     trace::Text,
     visit::{Visit, visit},
     word::Word,
@@ -238,7 +238,7 @@ pub(crate) fn mmap<P: Platform>(task: &Task, map: &MappedFile<'_>) {
         let (type_, words) = if second { (record_type::MMAP2, 8) } else { (record_type::MMAP, 4) };
         let misc = if with_id { misc | misc::MMAP_BUILD_ID } else { misc };
         out.record(type_, misc, words + text_words(path), &mut |record| {
-            [out.ids, map.addr, map.len, map.pgoff].into_iter().for_each(|word| record.push(word));
+            record.push_all(&[out.ids, map.addr, map.len, map.pgoff]);
             if second {
                 record.push_bytes(&file);
                 record.push(pair(map.prot, map.flags));

@@ -43,8 +43,8 @@ const COMMON_SIZE: usize = 8;
 const PREFIX_SIZE: usize = 4 + COMMON_SIZE;
 /// The most bytes that a tracepoint's own fields can take.
 pub const MAX_FIELDS_SIZE: usize = 128;
-/// The most bytes in a sample's raw part.
-pub(crate) const MAX_RAW_SIZE: usize = (PREFIX_SIZE + MAX_FIELDS_SIZE).next_multiple_of(8);
+/// The most words in a sample's raw part.
+pub(crate) const MAX_RAW_WORDS: usize = (PREFIX_SIZE + MAX_FIELDS_SIZE).div_ceil(8);
 
 /// How a field is shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -223,8 +223,8 @@ impl FieldInfo {
     }
 }
 
-/// Writes a sample's raw part, given the tracepoint's id and the thread, and returns as much as that took.
-pub(crate) type Fill<'a> = &'a dyn Fn(&mut [MaybeUninit<u8>; MAX_RAW_SIZE], [u32; 2]) -> &[u8];
+/// Writes a sample's raw part, given the thread, and returns as much as that took.
+pub(crate) type Fill<'a> = &'a dyn Fn(&mut [MaybeUninit<u64>; MAX_RAW_WORDS], u32) -> &[u64];
 
 /// A place in the kernel that events can watch. [`tracepoint!`](crate::tracepoint) declares one.
 #[derive(Debug)]
@@ -343,11 +343,12 @@ pub trait Trace: Sized {
     #[inline(never)]
     fn hit(ip: u64, fields: impl Fn() -> Self) {
         if let Some(handler) = Self::TRACEPOINT.handler.get() {
-            handler(Self::TRACEPOINT, ip, &|buffer, [id, tid]| {
-                let size = (PREFIX_SIZE + size_of::<Self>()).next_multiple_of(8);
-                let raw = buffer[..size].write_copy_of_slice(&[0; MAX_RAW_SIZE][..size]);
-                raw[..PREFIX_SIZE].copy_from_slice([size as u32 - 4, id, tid].as_bytes());
-                fields().encode(&mut raw[PREFIX_SIZE..]);
+            handler(Self::TRACEPOINT, ip, &|buffer, tid| {
+                let words = (PREFIX_SIZE + size_of::<Self>()).div_ceil(8);
+                let raw = buffer[..words].write_copy_of_slice(&[0; MAX_RAW_WORDS][..words]);
+                let (prefix, rest) = raw.as_mut_bytes().split_at_mut(PREFIX_SIZE);
+                prefix.copy_from_slice([8 * words as u32 - 4, Self::TRACEPOINT.id() as u32, tid].as_bytes());
+                fields().encode(rest);
                 raw
             });
         }

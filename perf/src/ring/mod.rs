@@ -328,8 +328,12 @@ impl Reservation<'_> {
 
     /// Writes `bytes`, with zeros up to a whole word.
     #[inline]
-    pub fn push_bytes(&mut self, bytes: &[u8]) {
-        Push::push_bytes(self, bytes);
+    pub(crate) fn push_bytes(&mut self, bytes: &[u8]) {
+        let (words, rest) = bytes.as_chunks::<8>();
+        words.iter().for_each(|word| self.push(u64::from_le_bytes(*word)));
+        if !rest.is_empty() {
+            self.push(rest.iter().rev().fold(0, |high, &byte| high << 8 | u64::from(byte)));
+        }
     }
 
     /// Writes the header of a record of `words`, itself included.

@@ -23,16 +23,9 @@ pub(super) type Window = [AtomicU64; 256];
 pub(crate) trait Push {
     fn push(&mut self, word: u64);
 
-    /// Writes `bytes`, with zeros up to a whole word.
     #[inline(always)]
-    fn push_bytes(&mut self, bytes: &[u8]) {
-        let (words, rest) = bytes.as_chunks::<8>();
-        for word in words {
-            self.push(u64::from_le_bytes(*word));
-        }
-        if !rest.is_empty() {
-            self.push(rest.iter().rev().fold(0, |high, &byte| high << 8 | u64::from(byte)));
-        }
+    fn push_all(&mut self, words: &[u64]) {
+        words.iter().for_each(|&word| self.push(word));
     }
 }
 
@@ -50,6 +43,14 @@ impl Push for Cursor<'_> {
     fn push(&mut self, word: u64) {
         self.0[usize::from(self.1)].store(word, Relaxed);
         self.1 = self.1.wrapping_add(1);
+    }
+
+    #[inline(always)]
+    fn push_all(&mut self, words: &[u64]) {
+        for (cell, &word) in self.0[usize::from(self.1)..].iter().zip(words) {
+            cell.store(word, Relaxed);
+        }
+        self.1 = self.1.wrapping_add(words.len() as u8);
     }
 }
 

@@ -33,7 +33,8 @@ impl World {
         let flags = flags | pick(8, pick(10, F::EXCLUSIVE)) | F::COMM | F::SAMPLE_ID_ALL;
         let attr = if bits >> 12 & 3 == 0 { soft(software::TASK_CLOCK) } else { cycles_on(bits >> 14 & 7) };
         let attr = attr.with(flags).sampling((bits >> 17 & 1) * 200_000, SampleType::TID | SampleType::READ);
-        let attr = Attr { read_format: ReadFormat::from_bits_truncate(bits >> 18), ..attr };
+        let attr =
+            Attr { read_format: ReadFormat::from_bits_truncate((bits >> 18) * (bits >> 27 & 1)), ..attr };
         let leader = beside.map(|index| &self.events[index]);
         let alone = (
             Some(task.clone()).filter(|_| bits >> 23 & 3 != 0),
@@ -95,7 +96,9 @@ impl World {
     fn check(&mut self) {
         for open in &mut self.events {
             let page = open.mapping.as_ref().map(|mapping| mapping.user_page().times_at(self.rig.perf.now()));
+            let plain = Some(read(&open.event)).filter(|_| open.event.attr().read_format.is_empty());
             let (count, enabled, running) = totals(&open.event);
+            assert!(plain.is_none_or(|words| words.is_empty() || words == [count]));
             assert!(running <= enabled && enabled >= open.times.0 && running >= open.times.1);
             assert_eq!(count, running, "it counts one event in each nanosecond that it runs");
             open.times = (enabled, running);

@@ -25,8 +25,10 @@ pub type Machine = sim::Machine<IdealPmu>;
 #[derive(Clone, Copy)]
 struct Slot {
     code: u64,
-    /// Counted since it was loaded, and the number at which it interrupts.
+    rdpmc_index: u32,
+    /// Counted since it was loaded, how much of that is folded in, and the number at which it interrupts.
     seen: u64,
+    folded: u64,
     limit: u64,
 }
 
@@ -68,7 +70,7 @@ impl IdealPmu {
         };
         assert_eq!(slots.len(), old.counters.len(), "the old schedule is not the one on the hardware");
         for (counter, slot) in old.counters.iter().zip(&slots) {
-            counter.add(slot.map_or(0, |slot| slot.seen));
+            counter.add(slot.map_or(0, |slot| slot.seen - slot.folded));
         }
         for (at, (index, record)) in buffered.iter().enumerate() {
             let _ = sink.record(*index, record, buffered[at + 1..].iter().all(|(later, _)| later != index));
@@ -83,7 +85,13 @@ impl IdealPmu {
         let load = |(counter, index): (&&Counter<Config>, &u32)| {
             counter.loaded(index + 1, 0);
             let limit = if counter.period() == 0 { u64::MAX } else { counter.left() as u64 };
-            (!counter.is_stopped()).then_some(Slot { code: counter.config().0, seen: 0, limit })
+            (!counter.is_stopped()).then_some(Slot {
+                code: counter.config().0,
+                rdpmc_index: index + 1,
+                seen: 0,
+                folded: 0,
+                limit,
+            })
         };
         self.hardware.lock().unwrap().slots = new.counters.iter().zip(new.plan).map(load).collect();
         due + buffered.len() > 0
@@ -144,9 +152,14 @@ impl Pmu for IdealPmu {
 
     fn read(&self, (): &mut (), live: Schedule<'_, Self>, index: usize, _: &mut impl Sink) {
         if let Some(slot) = &mut self.hardware.lock().unwrap().slots[index] {
-            live.counters[index].add(slot.seen);
-            slot.limit -= std::mem::take(&mut slot.seen);
+            live.counters[index].add(slot.seen - std::mem::replace(&mut slot.folded, slot.seen));
         }
+    }
+
+    fn peek(&self, rdpmc_index: u32) -> Option<i64> {
+        let hardware = self.hardware.lock().unwrap();
+        let slot = hardware.slots.iter().flatten().find(|slot| slot.rdpmc_index == rdpmc_index);
+        Some(slot.map_or(i64::MIN, |slot| slot.seen as i64))
     }
 
     fn interrupt(&self, (): &mut (), live: Schedule<'_, Self>, sink: &mut impl Sink) -> bool {
