@@ -154,6 +154,14 @@ impl<H: Hardware> Pmu for Driver<H> {
     }
 
     #[inline(always)]
+    fn peek(&self, rdpmc_index: u32) -> Option<i64> {
+        let index = rdpmc_index.wrapping_sub(1);
+        // Bit 30 of the index marks a fixed counter.
+        let unused = 64 - self.found.widths[(index >> 30 & 1) as usize];
+        Some(((self.hardware.rdpmc(index) << unused) as i64) >> unused)
+    }
+
+    #[inline(always)]
     fn interrupt(&self, state: &mut State, schedule: Schedule<'_, Self>, sink: &mut impl Sink) -> bool {
         state.interrupt(&self.hardware, &self.found, live(schedule), sink)
     }

@@ -90,6 +90,20 @@ fn the_user_page_names_a_fixed_counter_and_no_counter_that_reloads_itself() {
 }
 
 #[test]
+fn read_takes_one_access_and_is_right_on_both_sides_of_an_overflow() {
+    let rig = Rig::new(Profile::Icelake, &[]);
+    for code in [BRANCHES, INSTRUCTIONS] {
+        let (event, mut out) = (rig.open(&sampled(code, 100)), [0]);
+        for expected in [60, 120] {
+            chip(|chip| chip.count(code, 60));
+            assert_eq!((accesses(|| _ = event.read(&mut out)), out), (1, [expected]));
+        }
+        interrupts();
+        assert_eq!((event.read(&mut out), out), (Ok(1), [120]));
+    }
+}
+
+#[test]
 fn counter_4_lvtpc_is_unmasked_after_every_interrupt() {
     for (profile, cpu) in CORES {
         let rig = Rig::on(Wires::new(profile, cpu, &[]).probe());
