@@ -5,6 +5,7 @@
 
 use alloc::borrow::Cow;
 use alloc::boxed::Box;
+use alloc::collections::BTreeSet;
 use alloc::format;
 use alloc::string::String;
 use alloc::sync::Arc;
@@ -28,6 +29,7 @@ pub(crate) struct Job<'a> {
     pub comments: bool,
     program: Option<Box<dyn Process>>,
     interrupts_sent: u32,
+    told: BTreeSet<String>,
 }
 
 /// Where a command's result goes.
@@ -39,7 +41,16 @@ pub(crate) enum Sink {
 impl<'a> Job<'a> {
     pub fn new(machine: &'a mut dyn Machine, io: Arc<dyn Io>) -> Self {
         let (perf, waker) = (machine.perf(), machine.waker());
-        Self { machine, perf, io, waker, comments: false, program: None, interrupts_sent: 0 }
+        Self {
+            machine,
+            perf,
+            io,
+            waker,
+            comments: false,
+            program: None,
+            interrupts_sent: 0,
+            told: BTreeSet::new(),
+        }
     }
 
     pub fn interrupted(&self) -> bool {
@@ -89,10 +100,14 @@ impl<'a> Job<'a> {
         Some(outcome)
     }
 
-    /// Tells the user what befell the program, and returns its status as a shell would.
+    /// Tells the user what befell the program, once however often it runs, and returns its status as a shell would.
     pub fn conclude(&mut self, outcome: &Outcome) -> u8 {
-        for note in &outcome.notes {
-            self.say(note);
+        let unexplained = outcome.signal.filter(|_| outcome.notes.is_empty() && !self.interrupted());
+        let ending = unexplained.map(|signal| format!("The program was ended by signal {signal}."));
+        for note in outcome.notes.iter().cloned().chain(ending) {
+            if self.told.insert(note.clone()) {
+                self.say(note);
+            }
         }
         outcome.signal.map_or(outcome.code, |signal| signal.saturating_add(128))
     }

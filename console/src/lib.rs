@@ -76,7 +76,11 @@ pub fn execute(command: &Command, machine: &mut dyn Machine, io: Arc<dyn Io>) ->
     };
     Exit::Status(result.unwrap_or_else(|error| {
         job.comments = false;
-        job.say(format_args!("bareperf: {error}"));
+        // An event list's error points at a column of its own first line.
+        job.say(format_args!(
+            "{}{error}",
+            if matches!(error, error::Error::Events(_)) { "" } else { "bareperf: " }
+        ));
         error.status()
     }))
 }

@@ -110,15 +110,12 @@ impl Selection {
         let placement = (members.len() > 1).then(|| perf.explain(&[&self.attrs(&members)]).pop()).flatten();
         match placement {
             Some(Placement::Refused(cause)) if weak => {
-                self.notes.push(format!("{} is counted event by event: {cause}", self.group_name(&members)));
+                self.notes.push(format!("{} is split, since {cause}.", self.group_name(&members)));
                 self.groups.extend(members.into_iter().map(|member| alloc::vec![member]));
             }
             Some(Placement::Refused(cause)) => {
-                let what = format!(
-                    "the group {} can never run (add :W to let it be split)",
-                    self.group_name(&members)
-                );
-                return Err(Error::Refused { what, cause });
+                let name = self.group_name(&members);
+                return Err(Error::Request(format!("{name}: {cause}. With :W after it, it would be split.")));
             }
             _ => self.groups.extend(Some(members).filter(|members| !members.is_empty())),
         }
@@ -127,6 +124,11 @@ impl Selection {
 
     pub fn attrs(&self, group: &[usize]) -> Vec<Attr> {
         group.iter().map(|&member| self.events[member].attr).collect()
+    }
+
+    /// The CPUs that can count a group, unless all can.
+    pub fn home(&self, group: &[usize]) -> Option<&[u32]> {
+        group.iter().find_map(|&member| self.events[member].only_on.as_deref())
     }
 
     fn group_name(&self, group: &[usize]) -> String {
@@ -145,11 +147,10 @@ impl Selection {
         on: perf::Target,
     ) -> Result<Vec<Arc<dyn Event>>, Error> {
         let mut opened: Vec<Arc<dyn Event>> = Vec::new();
-        if let perf::Target::Cpu(cpu) | perf::Target::TaskOnCpu(_, cpu) = on {
-            let mut homes = group.iter().filter_map(|&member| self.events[member].only_on.as_ref());
-            if homes.any(|cpus| !cpus.contains(&cpu)) {
-                return Ok(opened);
-            }
+        if let perf::Target::Cpu(cpu) | perf::Target::TaskOnCpu(_, cpu) = on
+            && self.home(group).is_some_and(|cpus| !cpus.contains(&cpu))
+        {
+            return Ok(opened);
         }
         for event in group.iter().map(|&member| &self.events[member]) {
             let attr = if opened.is_empty() { held(event.attr, on) } else { event.attr };

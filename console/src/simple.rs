@@ -69,7 +69,9 @@ pub fn info(job: &mut Job, topic: Option<Topic>) -> Result<u8, Error> {
     let mut rows: Vec<_> = topics.into_iter().flat_map(|topic| job.machine.info(topic)).collect();
     rows.sort_by_key(|(label, _)| label == "warning");
     let width = rows.iter().map(|(label, _)| label.chars().count() + 1).max().unwrap_or(0);
-    let line = |(label, text): &(String, String)| format!("{:width$} {text}\n", format!("{label}:"));
+    let line = |(label, text): &(String, String)| {
+        format!("{:width$} {text}\n", format!("{label}{}", if label.is_empty() { "" } else { ":" }))
+    };
     job.print(&rows.iter().map(line).collect::<String>()).map(|()| 0)
 }
 

@@ -4,6 +4,8 @@
 mod options;
 mod scan;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use alloc::format;
 use alloc::string::String;
@@ -141,11 +143,6 @@ impl Command {
             Self::Report(report) => report.flamegraph.as_deref(),
             _ => self.target()?.output.as_deref(),
         }
-    }
-
-    /// The text of each `-e` option.
-    pub fn event_lists(&self) -> &[String] {
-        self.target().map_or(&[], |target| &target.events)
     }
 }
 

@@ -16,7 +16,7 @@ const ROW: usize = 17;
 const TITLE_HEIGHT: usize = 40;
 /// The advance of a 12-pixel monospaced letter.
 const LETTER: f64 = 7.3;
-const THINNEST: f64 = 0.2;
+const THINNEST: f64 = 0.6;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Frame {
@@ -101,12 +101,15 @@ impl Stacks {
     }
 }
 
-/// As much of `name` as fits in `room` letters.
+/// As much of `name` as fits in `room` letters. A path keeps its end, which is the function.
 fn label(name: &str, room: usize) -> Option<String> {
-    if name.chars().count() <= room {
+    let Some(excess) = name.chars().count().checked_sub(room).filter(|&excess| excess > 0) else {
         return Some(name.into());
-    }
-    (room >= 4).then(|| name.chars().take(room - 2).chain("..".chars()).collect())
+    };
+    (room >= 4).then(|| match name.contains("::") && !name.ends_with('>') {
+        true => "..".chars().chain(name.chars().skip(excess + 2)).collect(),
+        false => name.chars().take(room - 2).chain("..".chars()).collect(),
+    })
 }
 
 /// A shade that depends on the name alone, so that two graphs can be compared.
@@ -155,6 +158,16 @@ mod tests {
         ];
         assert_eq!((&boxes[..], total), (&expected[..], 15));
         assert_eq!(stacks.folded(), "p;main 1\np;main;a;k_[k] 2\np;main;b 8\nq;main 4\n");
+    }
+
+    #[test]
+    fn a_long_name_keeps_its_telling_end() {
+        let labels = [("a::b::run", 7), ("do_syscall", 6), ("été", 3), ("main", 3)]
+            .map(|(name, room)| label(name, room));
+        assert_eq!(
+            labels.each_ref().map(Option::as_deref),
+            [Some("..::run"), Some("do_s.."), Some("été"), None]
+        );
     }
 
     #[test]

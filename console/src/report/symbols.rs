@@ -76,12 +76,19 @@ impl Symbols {
     }
 
     fn add(&mut self, elf: &ElfFile64<LittleEndian>) {
+        // Names may overlap in the file, so a damaged one could claim far more text than it holds.
+        let most = self.names.len() + 2 * elf.data().len();
         for symbol in elf.symbols().chain(elf.dynamic_symbols()) {
             let section = symbol.section_index().and_then(|index| elf.section_by_index(index).ok());
             let (Some(section), Ok(name)) = (section, symbol.name()) else { continue };
             let in_memory = section.address() != 0;
             let named = matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Data | SymbolKind::Unknown);
-            if in_memory && named && !name.is_empty() && name.len() <= MAX_NAME_BYTES {
+            if in_memory
+                && named
+                && !name.is_empty()
+                && name.len() <= MAX_NAME_BYTES
+                && self.names.len() < most
+            {
                 // A label from assembly has no size, and reaches to the next symbol.
                 let end = match symbol.size() {
                     0 if section.kind() != object::SectionKind::Text => continue,
@@ -154,10 +161,10 @@ fn demangled(name: &str) -> Option<String> {
     use core::fmt::Write;
     let mut shown = Name::default();
     // An old-style Rust name is also a C++ name. Its hash tells them apart.
-    if let Ok(rust) = rustc_demangle::try_demangle(name) {
-        if name.starts_with("_R") || name.contains("17h") {
-            return write!(shown, "{rust:#}").ok().map(|()| shown.0);
-        }
+    if let Ok(rust) = rustc_demangle::try_demangle(name)
+        && (name.starts_with("_R") || name.contains("17h"))
+    {
+        return write!(shown, "{rust:#}").ok().map(|()| shown.0);
     }
     let bare = name.split('@').next().filter(|bare| bare.starts_with("_Z"))?;
     let parse = cpp_demangle::ParseOptions::default().recursion_limit(DEMANGLE_DEPTH);

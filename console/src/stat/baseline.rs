@@ -106,11 +106,7 @@ impl Baseline {
         let mut verdicts = Vec::new();
         for row in rows {
             let at = unmatched.iter().position(|saved| saved.event.eq_ignore_ascii_case(&row.event.name));
-            let label = if row.event.simulated() { " (simulated)" } else { "" };
-            verdicts.push((
-                format!("{}{label}", row.event.name),
-                compare(row, at.map(|at| unmatched.remove(at)), tolerance),
-            ));
+            verdicts.push((print::name(row), compare(row, at.map(|at| unmatched.remove(at)), tolerance)));
         }
         let absent =
             |saved: &&Saved| (saved.event.clone(), Err("the baseline has it, and this run does not".into()));

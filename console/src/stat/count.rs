@@ -1,9 +1,10 @@
 //! One run of the program, with a set of groups counting.
 
-use alloc::collections::BTreeMap;
+use alloc::collections::btree_map::{BTreeMap, Entry};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
+use perf::abi::{Attr, AttrFlags, event_type, software};
 use perf::{Event, Reading, Scope, Target};
 
 use super::Place;
@@ -23,7 +24,20 @@ struct Counter {
     place: Place,
     scale: bool,
     event: Arc<dyn Event>,
+    /// For a program on a hybrid machine: a clock for each CPU that has the event's PMU.
+    clocks: Vec<Arc<dyn Event>>,
     last: Reading,
+}
+
+impl Counter {
+    /// Time on another kind of core is not time spent waiting for a counter. Scaling up to it, as
+    /// perf does, would count that part of the run once for each kind.
+    fn at_home(&self, mut reading: Reading, time_at_home: u64) -> Reading {
+        if !self.clocks.is_empty() {
+            reading.enabled = time_at_home.max(reading.running);
+        }
+        reading
+    }
 }
 
 pub(super) struct Run {
@@ -56,20 +70,31 @@ pub(super) fn run(
             .map(|&cpu| (Target::Cpu(cpu), if options.per_cpu { Place::Cpu(cpu) } else { Place::All }))
             .collect(),
     };
-    let (mut counters, mut leaders) = (Vec::new(), Vec::new());
+    let (mut counters, mut leaders, mut all_clocks) = (Vec::new(), Vec::new(), BTreeMap::new());
+    let scale = !options.no_scale && !options.exact;
     for (target, place) in places {
         for &group in groups {
             let events = selection.open(job.perf, group, target)?;
             leaders.extend(events.first().filter(|_| program.is_none()).cloned());
-            let scale = !options.no_scale && !options.exact;
-            let counter = |(&index, event)| Counter {
-                index,
-                place: place.clone(),
-                scale,
-                event,
-                last: Reading::default(),
-            };
-            counters.extend(group.iter().zip(events).map(counter));
+            let mut clocks = Vec::new();
+            if let (Some((task, _)), Some(home)) = (&program, selection.home(group)) {
+                let mut attr = Attr::new(event_type::SOFTWARE, software::TASK_CLOCK);
+                attr.flags = events[0].attr().flags & (AttrFlags::INHERIT | AttrFlags::INHERIT_STAT);
+                for &cpu in home {
+                    let on = Target::TaskOnCpu(task, cpu);
+                    clocks.push(match all_clocks.entry((cpu, attr.flags.bits())) {
+                        Entry::Occupied(clock) => Arc::clone(clock.get()),
+                        Entry::Vacant(slot) => {
+                            let clock = job.perf.open(&select::held(attr, on), on, None);
+                            slot.insert(clock.map_err(Error::refused("task-clock"))?).clone()
+                        }
+                    });
+                }
+            }
+            for (&index, event) in group.iter().zip(events) {
+                let (place, clocks) = (place.clone(), clocks.clone());
+                counters.push(Counter { index, place, scale, event, clocks, last: Reading::default() });
+            }
         }
     }
 
@@ -114,12 +139,9 @@ pub(super) fn run(
 fn read(counters: &mut [Counter]) -> Tallies {
     let mut tallies = Tallies::new();
     for counter in counters {
-        let reading = counter.event.reading();
-        let last = counter.last;
-        let (count, enabled, running) =
-            (reading.count - last.count, reading.enabled - last.enabled, reading.running - last.running);
-        let slices = if last.enabled == 0 { reading.slices } else { Default::default() };
-        let tally = Tally::of(&Reading { count, enabled, running, slices, ..reading }, counter.scale);
+        let at_home = counter.clocks.iter().map(|clock| clock.reading().running).sum();
+        let reading = counter.at_home(counter.event.reading(), at_home);
+        let tally = Tally::of(&reading.since(&counter.last), counter.scale);
         tallies.entry((counter.index, counter.place.clone())).or_default().add(&tally);
         counter.last = reading;
     }
@@ -129,12 +151,14 @@ fn read(counters: &mut [Counter]) -> Tallies {
 fn read_threads(counters: &[Counter]) -> Tallies {
     let mut tallies = Tallies::new();
     for counter in counters {
+        let mut at_home = BTreeMap::new();
+        for thread in counter.clocks.iter().flat_map(|clock| clock.readings_by_task()) {
+            *at_home.entry(thread.tid).or_default() += thread.reading.running;
+        }
         for thread in counter.event.readings_by_task() {
+            let reading = counter.at_home(thread.reading, at_home.remove(&thread.tid).unwrap_or(0));
             let place = Place::Thread(thread.tid, printable(&thread.name));
-            tallies
-                .entry((counter.index, place))
-                .or_default()
-                .add(&Tally::of(&thread.reading, counter.scale));
+            tallies.entry((counter.index, place)).or_default().add(&Tally::of(&reading, counter.scale));
         }
     }
     tallies

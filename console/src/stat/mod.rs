@@ -134,7 +134,7 @@ pub(crate) fn stat(job: &mut Job, options: &Stat) -> Result<u8, Error> {
     let _tuning = Tuning::new(perf, options.target.rotation_ns, None)?;
     let mut sink = job.create(options.target.output.as_deref())?;
     let printer = Printer { options, pmu: &facts.pmu };
-    let (mut totals, mut status, mut notes) = (Totals::default(), 0, Vec::new());
+    let (mut totals, mut status) = (Totals::default(), 0);
     let mut heading = printer.interval_heading();
     let mut each_interval = |job: &mut Job, tallies, length, stamp| {
         let mut interval = Totals::default();
@@ -143,9 +143,7 @@ pub(crate) fn stat(job: &mut Job, options: &Stat) -> Result<u8, Error> {
         job.write(&mut sink, format!("{}{rows}", core::mem::take(&mut heading)).as_bytes())
     };
     for set in (0..options.repeat).flat_map(|_| &sets) {
-        let mut run = count::run(job, options, &selection, set, &mut each_interval)?;
-        run.outcome.notes.retain(|note| !notes.contains(note));
-        notes.extend(run.outcome.notes.iter().cloned());
+        let run = count::run(job, options, &selection, set, &mut each_interval)?;
         let ended = job.conclude(&run.outcome);
         status = if status == 0 { ended } else { status };
         totals.add_run(run);

@@ -30,10 +30,11 @@ impl Printer<'_> {
             by_place.entry(&row.place).or_default().push(row);
         }
         let stamp = stamp_ns.map(seconds);
+        let width = rows.iter().map(|row| name(row).chars().count()).fold(32, usize::max).min(64);
         let line = |row: &Row| {
             let derived = derive(row, &by_place[&row.place], elapsed_ns);
             match &self.options.format {
-                Format::Text => self.text(row, derived, stamp.as_deref()),
+                Format::Text => self.text(row, derived, stamp.as_deref(), width),
                 Format::Csv(separator) => self.csv(row, derived, stamp.as_deref(), separator),
                 Format::Json => self.json(row, derived, stamp.as_deref()),
             }
@@ -49,7 +50,7 @@ impl Printer<'_> {
         }
     }
 
-    fn text(&self, row: &Row, derived: Option<Derived>, stamp: Option<&str>) -> String {
+    fn text(&self, row: &Row, derived: Option<Derived>, stamp: Option<&str>, width: usize) -> String {
         let mut line = stamp.map(|stamp| format!("{stamp:>16} ")).unwrap_or_default();
         let _ = match &row.place {
             Place::All => Ok(()),
@@ -58,13 +59,13 @@ impl Printer<'_> {
         };
         let value =
             value(row, if self.options.plain_numbers { |number| number.to_string() } else { grouped });
-        let name = format!("{}{}", row.event.name, if row.event.simulated() { " (simulated)" } else { "" });
         let figure = derived.map(|Derived { value, style, unit }| match style {
             Style::Rate => format!(" # {value:8.3} {unit}"),
             Style::Ratio => format!(" # {value:7.2}  {unit}"),
             Style::Percent => format!(" # {value:7.2}% {unit}"),
         });
-        let _ = write!(line, "{value:>18} {:4} {name:32}{:35}", unit(row), figure.unwrap_or_default());
+        let _ =
+            write!(line, "{value:>18} {:4} {:width$}{:35}", unit(row), name(row), figure.unwrap_or_default());
         if row.noise > 0.0 {
             let _ = write!(line, "  ( +-{:6.2}% )", row.noise);
         }
@@ -151,6 +152,10 @@ pub(super) fn seconds(ns: u64) -> String {
 
 pub(super) fn missing(row: &Row) -> &'static str {
     if row.event.unsupported.is_some() { NOT_SUPPORTED } else { NOT_COUNTED }
+}
+
+pub(super) fn name(row: &Row) -> String {
+    format!("{}{}", row.event.name, if row.event.simulated() { " (simulated)" } else { "" })
 }
 
 fn unit(row: &Row) -> &'static str {

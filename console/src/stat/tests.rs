@@ -32,13 +32,23 @@ fn events() -> Vec<Chosen> {
     ]
 }
 
-/// Three events that ran throughout, one that ran half the time, and one that never did.
-fn totals(instructions: u64) -> Totals {
+fn half() -> Reading {
     let mut half = Reading { count: 4000, enabled: 4_000_000, running: 2_000_000, ..Reading::default() };
     [900, 1100, 950, 1050].iter().for_each(|&count| half.slices.push(count, 500_000));
+    half
+}
+
+/// The margin that the core gives [`half`], as a percentage of its 8000, rounded up.
+fn margin() -> String {
+    let hundredths = (10_000 * (half().interval().unwrap().high - 8000)).div_ceil(8000);
+    format!("{}.{:02}", hundredths / 100, hundredths % 100)
+}
+
+/// Three events that ran throughout, one that ran half the time, and one that never did.
+fn totals(instructions: u64) -> Totals {
     let never = Reading { enabled: 4_000_000, ..Reading::default() };
     let whole = [4_000_000, instructions, 2_000_000].map(|count| Tally::exact(count, 4_000_000));
-    let tallies = whole.into_iter().chain([Tally::of(&half, true), Tally::of(&never, true)]);
+    let tallies = whole.into_iter().chain([Tally::of(&half(), true), Tally::of(&never, true)]);
     let mut totals = Totals::default();
     totals.add(tallies.enumerate().map(|(index, tally)| ((index, Place::All), tally)).collect());
     totals
@@ -54,11 +64,11 @@ fn text_marks_whatever_is_not_a_plain_count() {
     let expected = "              4.00 msec task-clock                       #    0.500 CPUs utilized
          5,000,000      instructions                     #    2.50  insn per cycle (simulated)
          2,000,000      cycles (simulated)               #    0.500 GHz
-             8,000      cpu/event=0xd0,umask=0x81/       #    2.000 M/sec                    (50.00%)  [95%: +-10.29%]
+             8,000      cpu/event=0xd0,umask=0x81/       #    2.000 M/sec                    (50.00%)  [95%: +-MARGIN%]
      <not counted>      branches                                                             (0.00%)
    <not supported>      bus-cycles
 ";
-    assert_eq!(printed("--", &events()), expected);
+    assert_eq!(printed("--", &events()), expected.replace("MARGIN", &margin()));
 }
 
 #[test]
@@ -67,11 +77,11 @@ fn every_line_of_fields_has_perfs_seven() {
 5000000,,instructions,4000000,100.00,2.50,insn per cycle (simulated)
 2000000,simulated,cycles,4000000,100.00,0.500,GHz
 8000,,"cpu/event=0xd0,umask=0x81/",2000000,50.00,2.000,M/sec
-,,,,,10.29,% margin at 95% confidence
+,,,,,MARGIN,% margin at 95% confidence
 <not counted>,,branches,0,0.00,,
 <not supported>,,bus-cycles,0,100.00,,
 "#;
-    assert_eq!(printed("-x,", &events()), expected);
+    assert_eq!(printed("-x,", &events()), expected.replace("MARGIN", &margin()));
 }
 
 #[test]
@@ -80,7 +90,8 @@ fn json_holds_any_name_and_the_interval() {
     events[3].name = "a \"b\"\\\n".into();
     let row: serde_json::Value = printed("-j", &events).lines().nth(3).unwrap().parse().unwrap();
     assert_eq!((&row["event"], &row["counter-value"]), (&"a \"b\"\\\n".into(), &"8000.000000".into()));
-    assert_eq!((row["ci95-low"].as_f64(), row["ci95-high"].as_f64()), (Some(7177.0), Some(8823.0)));
+    let perf::Interval { low, high } = half().interval().unwrap();
+    assert_eq!((row["ci95-low"].as_f64(), row["ci95-high"].as_f64()), (Some(low as f64), Some(high as f64)));
 }
 
 impl Files for String {

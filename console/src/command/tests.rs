@@ -1,0 +1,127 @@
+//! Command lines as users type them.
+
+use alloc::string::ToString;
+
+use super::*;
+
+fn parse(line: &str) -> Result<Command, ParseError> {
+    Command::parse(&line.split_whitespace().collect::<Vec<_>>())
+}
+
+fn record(line: &str) -> Record {
+    let Ok(Command::Record(record)) = parse(line) else { panic!("{line}: {:?}", parse(line)) };
+    Record { words: Vec::new(), ..record }
+}
+
+#[test]
+fn stale_pebs_commands_are_accepted_with_or_without_the_word_perf() {
+    let first =
+        "record --no-buildid -a --intr-regs=AX -e cpu/event=0xd0,umask=0x81/pp -c 10003 -o /dev/null triad";
+    let second =
+        "record -o OUT -W -d -e {ld_blocks.store_forward:period=1000000,X:u:precise=2:ldlat=4} -c 1037 triad";
+    for line in [first, second] {
+        assert_eq!(record(&format!("perf {line}")), record(line));
+    }
+    let (first, second) = (record(first), record(second));
+    assert_eq!(
+        (first.intr_regs, first.period, first.no_build_ids, first.target.all_cpus),
+        (1, Some(10003), true, true)
+    );
+    assert_eq!((second.weight, second.data, second.target.output.as_deref()), (true, true, Some("OUT")));
+}
+
+#[test]
+fn every_spelling_of_an_option_means_the_same() {
+    let plain = record("record -a -g -c 4096 -m 128 -C 0,1,2,5 -- p -a");
+    for line in [
+        "RECORD -agc4096 -m512K -C5,0-2 p -a",
+        "record --all-cpus --call-graph=FP --count=0x1000 --mmap 100 --CPU 0-2,1,5 p -a",
+    ] {
+        assert_eq!(record(line), plain, "{line}");
+    }
+    assert_eq!(
+        (plain.target.program, plain.target.ring_pages),
+        (["p", "-a"].map(String::from).into(), Some(128))
+    );
+    assert_eq!(record("record -I p").intr_regs, ALL_REGISTERS);
+    assert_eq!(record("record -Iax,r15 p").intr_regs, 1 | 1 << 23);
+    assert_eq!(record("record --call-graph dwarf,1001 p").dwarf_stack_bytes, Some(1008));
+}
+
+#[test]
+fn an_error_names_its_cause_and_marks_its_word() {
+    assert_eq!(
+        parse("stat -r many p").unwrap_err().to_string(),
+        "--repeat needs a whole number from 1 to 2^63 - 1, not `many`\n  stat -r many\n          ^^^^"
+    );
+    for (line, word, cause) in [
+        ("perf stta p", 1, "did you mean `stat`?"),
+        ("stat --exct p", 1, "did you mean `--exact`?"),
+        ("stat --ex p", 1, "could be --exact or --explain"),
+        ("stat -aZ p", 1, "no option -Z"),
+        ("stat -e -- p", 1, "--event needs EVENTS"),
+        ("stat --exact=1 p", 1, "takes no value"),
+        ("stat -A p", 1, "needs --all-cpus or --cpu"),
+        ("stat -j -x, p", 1, "cannot be used with --field-separator"),
+        ("stat -r 3", 2, "needs a program"),
+        ("stat --baseline b --tolerance 1,5 p", 4, "a percentage"),
+        ("stat --baseline b --tolerance NaN p", 4, "a percentage"),
+        ("stat -C 0-99999999999 p", 2, "CPU numbers"),
+        ("record -c 0 p", 2, "from 1"),
+        ("record -c 1 -F 1 p", 2, "cannot be used with --freq"),
+        ("record -m 99999999999999999G p", 2, "1 page to 1G"),
+        ("record --call-graph lbr p", 2, "fp, dwarf"),
+        ("record -Iax, p", 1, "registers"),
+        ("report perf.data", 1, "name the profile with -i"),
+        ("trace p", 0, "needs -e"),
+        ("info stack", 1, "stacks"),
+    ] {
+        let error = parse(line).unwrap_err();
+        assert!(error.word == word && error.cause.contains(cause), "{line}: {error:?}");
+    }
+}
+
+#[test]
+fn no_option_in_the_table_is_ignored_or_given_twice() {
+    const ALWAYS_ON: [&str; 4] = ["timestamp", "no-buildid-cache", "show-nr-samples", "stdio"];
+    let without_words = |line: &str| match parse(line) {
+        Ok(Command::Record(_)) => Ok(Command::Record(record(line))),
+        other => other,
+    };
+    for spec in COMMANDS {
+        let name = if spec.name == "trace" { "trace -e x" } else { spec.name };
+        for option in spec.options {
+            let value = if matches!(option.value, Value::Required(_)) { "=7" } else { "" };
+            let ignored = without_words(&format!("{name} --{}{value}", option.long)) == without_words(name);
+            assert_eq!(ignored, ALWAYS_ON.contains(&option.long), "{name} --{}", option.long);
+            let alike = |other: &&OptionSpec| {
+                other.long == option.long || other.short.is_some() && other.short == option.short
+            };
+            assert_eq!(spec.options.iter().filter(alike).count(), 1, "{name} --{}", option.long);
+        }
+    }
+}
+
+#[test]
+fn the_manual_names_every_option() {
+    let manual = include_str!("../../../docs/commands.md");
+    for option in COMMANDS.iter().flat_map(|spec| spec.options) {
+        let letter = option.short.is_some_and(|letter| manual.contains(&format!("`-{letter}")));
+        assert!(letter || manual.contains(&format!("`--{}", option.long)), "--{}", option.long);
+    }
+}
+
+#[test]
+fn in_any_line_the_program_is_the_last_words() {
+    let pieces =
+        ["-", "--", "-é", "--=", "-e", "-aI", "-x", "", "é", "p", "-m", "0", "1k", "-C", "--s", "-h", "-r2"];
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..20_000 {
+        let mut words = alloc::vec![random.choice(COMMANDS).unwrap().name];
+        words.extend((0..random.usize(..6)).map(|_| random.choice(pieces).unwrap()));
+        match Command::parse(&words) {
+            Ok(command) => assert_eq!(command.program(), &words[words.len() - command.program().len()..]),
+            Err(error) => assert!(error.to_string().ends_with('^'), "{words:?}"),
+        }
+    }
+}
