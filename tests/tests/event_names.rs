@@ -63,7 +63,12 @@ fn perfs_encodings(model: u32, pmu: &str) -> BTreeMap<String, (u64, u64)> {
 
 fn published_names(list: &Path) -> Vec<String> {
     let json: serde_json::Value = serde_json::from_slice(&fs::read(list).unwrap()).unwrap();
-    json["Events"].as_array().unwrap().iter().map(|it| it["EventName"].as_str().unwrap().to_lowercase()).collect()
+    json["Events"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| it["EventName"].as_str().unwrap().to_lowercase())
+        .collect()
 }
 
 #[test]
@@ -72,17 +77,26 @@ fn every_published_event_loads_and_encodes_as_perf_does() {
     let packed = intel::pack(&folder).unwrap();
     let mut differences = Vec::new();
     for (list, model, pmu, native_model) in LISTS {
-        let core_type = [("cpu_core", 0x40), ("cpu_atom", 0x20)].iter().find(|it| it.0 == pmu).map_or(0, |it| it.1);
-        let ours = intel::select(&packed, Cpu { family: 6, model, stepping: 4, core_type, native_model }).unwrap();
+        let core_type =
+            [("cpu_core", 0x40), ("cpu_atom", 0x20)].iter().find(|it| it.0 == pmu).map_or(0, |it| it.1);
+        let ours =
+            intel::select(&packed, Cpu { family: 6, model, stepping: 4, core_type, native_model }).unwrap();
         let names: Vec<_> = ours.iter().map(|event| event.named.name.clone()).collect();
         assert_eq!(names, published_names(&folder.join(list)), "{list}");
 
         let theirs = perfs_encodings(model, pmu);
-        let shared: Vec<_> = ours.iter().filter_map(|it| Some((&it.named, *theirs.get(&*it.named.name)?))).collect();
+        let shared: Vec<_> =
+            ours.iter().filter_map(|it| Some((&it.named, *theirs.get(&*it.named.name)?))).collect();
         println!("{list}: {} events, {} known to perf", ours.len(), shared.len());
         assert!(shared.len() > ours.len() * 3 / 4, "perf knows too few of {list}");
-        for (ours, theirs) in shared.into_iter().filter(|(ours, theirs)| (ours.config, ours.config1) != *theirs) {
-            differences.push(format!("{list}: {} is {:x?}, not {theirs:x?}", ours.name, (ours.config, ours.config1)));
+        for (ours, theirs) in
+            shared.into_iter().filter(|(ours, theirs)| (ours.config, ours.config1) != *theirs)
+        {
+            differences.push(format!(
+                "{list}: {} is {:x?}, not {theirs:x?}",
+                ours.name,
+                (ours.config, ours.config1)
+            ));
         }
     }
     assert!(differences.is_empty(), "{}", differences.join("\n"));

@@ -1,7 +1,7 @@
 //! The one screen, which the boot stages, the shell and the crash report share.
 #![allow(unsafe_code)]
 
-use alloc::{boxed::Box, collections::VecDeque};
+use alloc::{boxed::Box, collections::VecDeque, vec::Vec};
 use core::task::Waker;
 
 use bootloader_api::info::FrameBuffer;
@@ -59,7 +59,8 @@ impl Ports for Ps2 {
 
 struct Console {
     keyboard: Option<Keyboard<Ps2>>,
-    typed: VecDeque<u8>,
+    /// Handed over one at a time, since the pager takes a whole read for one key.
+    typed: VecDeque<Vec<u8>>,
 }
 
 /// The screen as the shell uses it, if there is one.
@@ -89,12 +90,11 @@ impl shell::Screen for Console {
         if let Some(keyboard) = &mut self.keyboard {
             keyboard.drain(|key| {
                 if !SCREEN.lock().as_mut().is_some_and(|screen| screen.take_key(key)) {
-                    self.typed.extend(key);
+                    self.typed.push_back(key.into());
                 }
             });
         }
-        let count = keys.len().min(self.typed.len());
-        keys.iter_mut().zip(self.typed.drain(..count)).for_each(|(slot, byte)| *slot = byte);
-        count
+        let key = self.typed.pop_front().unwrap_or_default();
+        keys.iter_mut().zip(key).map(|(slot, byte)| *slot = byte).count()
     }
 }
