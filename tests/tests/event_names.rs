@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use bareperf_tests::{event_data, perf, scratch, skip};
+use bareperf_tests::{bareperf, event_data, perf, scratch, skip};
 use events::intel::{self, Cpu};
 
 /// Each list, a CPU model that uses it, and on a hybrid its PMU and native model.
@@ -100,4 +100,16 @@ fn every_published_event_loads_and_encodes_as_perf_does() {
         }
     }
     assert!(differences.is_empty(), "{}", differences.join("\n"));
+}
+
+#[test]
+fn a_published_name_counts_on_the_one_pmu_that_has_it() {
+    let Some(folder) = event_data() else { return skip("Intel's event lists are not there") };
+    let stat =
+        "stat -a -x, -e MEM_UOPS_RETIRED:ALL_LOADS:u,cpu_atom/r81d0/u,uops_dispatched.port_0 loop 1000";
+    bareperf("--cpu meteorlake").words(stat).fails("--event-data");
+    let output = bareperf("--cpu meteorlake --event-data").arg(folder).words(stat).ok();
+    assert_eq!(output.count("cpu_atom/MEM_UOPS_RETIRED.ALL_LOADS/u"), output.count("cpu_atom/r81d0/u"));
+    assert!(output.stderr.contains("<not supported>,,cpu_core/uops_dispatched.port_0/"), "{output}");
+    assert!(!output.stderr.contains("cpu_core/MEM_UOPS"), "{output}");
 }

@@ -81,18 +81,15 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        const LEAD: &str = "event syntax error: '";
-        const WINDOW: usize = 56;
+        const WINDOW: usize = 72;
         let length = self.text.chars().count();
         let skipped = (self.column - 1).saturating_sub(WINDOW / 2).min(length.saturating_sub(WINDOW));
         let shown: String = self.text.chars().skip(skipped).take(WINDOW).collect();
         let [open, close] = [skipped > 0, skipped + WINDOW < length].map(|cut| if cut { ".." } else { "" });
-        let indent = LEAD.len() + open.len() + self.column - 1 - skipped;
-        write!(
-            f,
-            "{LEAD}{open}{shown}{close}'\n{:indent$}\\___ column {}: {}",
-            "", self.column, self.problem
-        )?;
+        let indent = open.len() + self.column - 1 - skipped;
+        // The text has a line of its own, so that whatever the caller prints first cannot shift it.
+        writeln!(f, "event syntax error at column {}: {}", self.column, self.problem)?;
+        write!(f, "  {open}{shown}{close}\n  {:indent$}^", "")?;
         if let Problem::Unknown { what: "event", .. } = self.problem {
             write!(f, "\n`list` shows this machine's events, and `--event-data DIR` adds all of Intel's.")?;
         }

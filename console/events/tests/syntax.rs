@@ -245,8 +245,8 @@ fn errors_name_their_cause_and_column() {
 #[test]
 fn the_pointer_stands_under_the_fault_in_a_long_list() {
     let error = parse(&format!("{0}cs:z,{0}cs", "faults,".repeat(50)), &plain()).unwrap_err().to_string();
-    let (text, pointer) = error.split_once('\n').unwrap();
-    assert!(text.len() < 90 && text.find('z') == pointer.find('\\'), "{error}");
+    let [_, text, pointer] = error.lines().collect::<Vec<_>>()[..] else { panic!("{error}") };
+    assert!(text.len() < 90 && text.find('z') == pointer.find('^'), "{error}");
     assert!(
         parse(&"*:*,".repeat(2000).replace(",", "\n"), &plain())
             .unwrap_err()

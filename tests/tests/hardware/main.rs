@@ -117,7 +117,9 @@ fn a_laptop_is_driven_from_its_keyboard_and_keeps_results_through_a_power_cut() 
     laptop.press("pgup");
     laptop.wait_until(|screen| screen.starts_with("boot: memory") && screen.contains("PgUp, PgDn"));
     laptop.press("spc");
-    laptop.wait_until(|screen| paused(screen) && !screen.contains("branch-instructions") && !screen.contains("boot:"));
+    laptop.wait_until(|screen| {
+        paused(screen) && !screen.contains("branch-instructions") && !screen.contains("boot:")
+    });
     laptop.press("q");
     laptop.wait_until(at_prompt);
 
