@@ -52,7 +52,7 @@ fn a_crash_on_a_full_nmi_stack_with_a_wild_frame_pointer_gives_one_whole_report(
 #[test]
 fn nmi_1_and_every_other_position_of_the_sweep_keep_the_invariants() {
     let text = bareperf("--pmu-opt step=on selftest nmi-sweep").deadline(900).ok().text();
-    assert_eq!(text.matches(" positions, ").count(), 7, "{text}");
+    assert_eq!(text.matches(" positions\n").count(), 7, "{text}");
     assert!(text.ends_with("1 passed, 0 failed, 0 skipped\n"), "{text}");
 }
 

@@ -50,6 +50,26 @@ pub fn read_word(address: u64) -> Option<u64> {
     (failed == 0).then_some(word)
 }
 
+/// Reads the frame record at `address`, a link and a return address, if it is mapped.
+#[inline(always)]
+pub fn read_frame(address: u64) -> Option<[u64; 2]> {
+    let (link, target, failed): (u64, u64, u32);
+    // SAFETY: reads change nothing, and a fault in either is recovered.
+    unsafe {
+        asm!(
+            "4: mov {link}, [{address}]",
+            may_fault!("mov {target}, [{address} + 8]", "xor {failed:e}, {failed:e}"),
+            ".pushsection .fixups, \"a\"; .quad 4b, 3b; .popsection",
+            address = in(reg) address,
+            link = out(reg) link,
+            target = out(reg) target,
+            failed = inout(reg) 1 => failed,
+            options(readonly),
+        );
+    }
+    (failed == 0).then_some([link, target])
+}
+
 /// Copies `length` bytes, and returns how many came before the first fault.
 ///
 /// # Safety

@@ -164,7 +164,7 @@ impl Tables {
     /// An IST stack restarts at its top every time, so a second #PF would overwrite the first one's
     /// frame. The #PF and NMI handlers therefore take the gate off the IST while they run. Inner
     /// faults then nest like calls, and running out of stack becomes a #DF, which has its own.
-    #[inline]
+    #[inline(always)]
     pub fn nest_faults<R>(&self, work: impl FnOnce() -> R) -> R {
         let slot = &self.idt[usize::from(vectors::PAGE_FAULT)].stack;
         let outer = slot.load(Relaxed);

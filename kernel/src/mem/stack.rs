@@ -36,7 +36,8 @@ impl Kind {
     }
 
     pub fn size(self) -> u64 {
-        [64, 256, 32, 32, 16, 8][self as usize] * 1024
+        static KIB: [u16; Kind::ALL.len()] = [64, 256, 32, 32, 16, 8];
+        u64::from(KIB[self as usize]) * 1024
     }
 
     /// The most bytes that any stack of this kind has held.

@@ -134,16 +134,16 @@ unsafe impl Platform for Kernel {
         Self::is_user(&regs).then_some(regs)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call_chain(regs: &Regs, mut push: impl FnMut(u64) -> bool) {
         if !Self::is_user(regs) {
-            trap::return_addresses(regs.rbp, recover::read_word).all(push);
+            trap::return_addresses(regs.rbp, recover::read_frame).all(push);
             return;
         }
         let mut rbp = regs.rbp;
         while (PAGE..USER_END).contains(&rbp)
-            && let Some(link) = recover::read_word(rbp)
-            && recover::read_word(rbp + 8).is_some_and(&mut push)
+            && let Some([link, address]) = recover::read_frame(rbp)
+            && push(address)
         {
             // A link a little way down the stack is a loop. One far down leads to another stack, as
             // from a signal handler's or a coroutine's.

@@ -11,7 +11,6 @@ use super::{Context, Puppet, Recorder, Stop, Test, require};
 use crate::cpu::{self, apic, recover};
 use crate::pmu::{PERF, labels};
 use crate::tracepoints::{NmiHandler, PageFaultKernel, PageFaultUser};
-use alloc::collections::BTreeSet;
 use alloc::format;
 use alloc::string::String;
 use alloc::sync::Arc;
@@ -25,6 +24,10 @@ pub const TESTS: &[Test] = &[Test { name: "nmi-sweep", by_default: false, run: s
 const NMI_ON_DEMAND: u32 = 0x4250_0000;
 const ARM: u64 = 1 << 63;
 const WITH_OVERFLOW: u64 = 1 << 32;
+
+/// Two NMIs that are pending at once are one. That can happen only as the first is raised, and in the
+/// entry code before it begins its run.
+const MOST_MERGED: u64 = 3;
 
 /// Every event writes these to one ring.
 const FIELDS: SampleType = SampleType::IP
@@ -99,10 +102,9 @@ struct Rig {
     spare: Arc<dyn Event>,
     /// Instructions from arming to the NMI, in the round that is under way.
     delay: u64,
-    addresses: BTreeSet<u64>,
     /// Rounds whose NMI came where the last one's did.
     repeats: u64,
-    /// Rounds in which two NMIs were pending at once, and so were one.
+    /// Rounds in which two NMIs gave one run of the handler.
     merged: u64,
     last_ip: u64,
     last_count: u64,
@@ -137,7 +139,6 @@ impl Rig {
             spare: PERF.open(&in_user.with(AttrFlags::DISABLED), target, None)?,
             sampler,
             delay: 0,
-            addresses: BTreeSet::new(),
             repeats: 0,
             merged: 0,
             last_ip: 0,
@@ -184,7 +185,6 @@ impl Rig {
             }
             samples += 1;
             self.repeats += u64::from(core::mem::replace(&mut self.last_ip, sample.ip) == sample.ip);
-            self.addresses.insert(sample.ip);
             let chain = user_chain(&sample);
             require!(
                 chain.is_empty() || chain[1..] == Puppet::return_addresses(),
@@ -251,12 +251,8 @@ fn sweep(context: &mut Context, path: &'static Path) -> Result<u64, Stop> {
     }
     rig.check_pebs_total()?;
     drop(rig.tracer.take());
-    context.step(format_args!(
-        "{}: {positions} positions, {} addresses, {} merged",
-        path.name,
-        rig.addresses.len(),
-        rig.merged
-    ));
+    require!(rig.merged <= MOST_MERGED, "{}: {} NMIs were lost", path.name, rig.merged);
+    context.step(format_args!("{}: {positions} positions", path.name));
     Ok(positions)
 }
 

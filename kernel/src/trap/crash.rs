@@ -90,10 +90,9 @@ extern "C" fn report(cause: *const (), _: u8) {
         print_frame(regs.rip, regs.rip);
     }
     let read = |address: u64| {
-        let mapped = address.is_multiple_of(8) && stack::slot_of(address).is_some();
-        // SAFETY: the word lies in one page of a stack, and the page tables say that it is mapped.
-        (mapped && Root::active().translate(address).is_some())
-            .then(|| unsafe { (address as *const u64).read() })
+        let mapped = [address, address + 15].iter().all(|&byte| Root::active().translate(byte).is_some());
+        // SAFETY: the walk stays in the stacks, and the page tables say that these bytes are mapped.
+        mapped.then(|| unsafe { (address as *const [u64; 2]).read_unaligned() })
     };
     // A return address belongs to the call before it.
     super::return_addresses(rbp, read)

@@ -6,11 +6,18 @@
 .endr
 .endm
 
-// Leaves RSP at the frame that the CPU pushed.
-.macro POP_ALL
-.irp register, r15, r14, r13, r12, rbp, rbx, r11, r10, r9, r8, rax, rcx, rdx, rsi, rdi
+.macro POP_SCRATCH
+.irp register, r11, r10, r9, r8, rax, rcx, rdx, rsi, rdi
     pop \register
 .endr
+.endm
+
+// Leaves RSP at the frame that the CPU pushed.
+.macro POP_ALL
+.irp register, r15, r14, r13, r12, rbp, rbx
+    pop \register
+.endr
+    POP_SCRATCH
     add rsp, 8
 .endm
 
@@ -109,9 +116,7 @@ FUNCTION syscall_entry
     // Only RAX has changed, and Rust has kept RBX and R12 to R15.
     mov rbp, [rsp + 8 + {RBP}]
     add rsp, 8 + {R11}
-.irp register, r11, r10, r9, r8, rax, rcx, rdx, rsi, rdi
-    pop \register
-.endr
+    POP_SCRATCH
     mov rsp, [rsp + {RSP} - {ERROR_CODE}]
     swapgs
     sysretq
@@ -125,10 +130,9 @@ END syscall_entry
 FUNCTION nmi_entry
     cmp qword ptr [rsp + 40], 0
     jne 5f
-    cmp qword ptr [rsp], offset .Lnmi_leaving
-    je 4f
-    cmp qword ptr [rsp], offset .Lnmi_returning
-    je 4f
+    test byte ptr [rsp + 8], 3
+    jz 6f
+3:
 .rept 5
     push [rsp + 32]
 .endr
@@ -139,15 +143,22 @@ FUNCTION nmi_entry
     cld
     mov rdi, rsp
     call {nmi}
-    POP_ALL
+    // The handler changes no register of the frame, and Rust has kept the first six.
+    add rsp, {R11}
+    POP_SCRATCH
+    add rsp, 8
     dec qword ptr [rsp + 80]
 .Lnmi_leaving:
     jnz 2b
 .Lnmi_returning:
     iretq
 
-    // This NMI hit the last one's final two instructions. Every register is the interrupted code's
-    // again and the copied frame is intact, so take that frame over.
+    // If this NMI hit the last one's final two instructions, every register is the interrupted
+    // code's again and the copied frame is intact, so it takes that frame over.
+6:  cmp qword ptr [rsp], offset .Lnmi_leaving
+    je 4f
+    cmp qword ptr [rsp], offset .Lnmi_returning
+    jne 3b
 4:  sub rsp, 40
     jmp 2b
 

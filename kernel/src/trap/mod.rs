@@ -106,10 +106,11 @@ pub fn frame_pointer() -> u64 {
 /// A link must lead up its own stack or into another. Links can still go round between stacks, so
 /// the caller takes only so many.
 #[inline]
-pub fn return_addresses(mut rbp: u64, read: impl Fn(u64) -> Option<u64>) -> impl Iterator<Item = u64> {
+pub fn return_addresses(mut rbp: u64, read: impl Fn(u64) -> Option<[u64; 2]>) -> impl Iterator<Item = u64> {
     core::iter::from_fn(move || {
-        let (_, range) = stack::slot_of(rbp).filter(|(_, range)| range.contains(&rbp))?;
-        let (link, address) = (read(rbp)?, read(rbp + 8)?);
+        let (_, range) =
+            stack::slot_of(rbp).filter(|(_, range)| (range.start..=range.end - 16).contains(&rbp))?;
+        let [link, address] = read(rbp)?;
         rbp = if (range.start..=rbp).contains(&link) { 0 } else { link };
         Some(address)
     })
@@ -118,17 +119,17 @@ pub fn return_addresses(mut rbp: u64, read: impl Fn(u64) -> Option<u64>) -> impl
 /// Runs `work` with the kernel's GS base, for a trap that can land between a `swapgs` and the
 /// change of ring. A program's GS base is always 0.
 #[inline(always)]
-fn with_kernel_gs(regs: &mut Regs, work: impl FnOnce(&mut Regs)) {
+fn with_kernel_gs(cs: u64, work: impl FnOnce()) {
     let swap = || {
         // SAFETY: the swaps come in a pair, round code that needs the kernel's base.
         unsafe { GS::swap() };
         core::sync::atomic::compiler_fence(core::sync::atomic::Ordering::SeqCst);
     };
-    let foreign = regs.cs & 3 != 0 || GsBase::read().is_null();
+    let foreign = cs & 3 != 0 || GsBase::read().is_null();
     if foreign {
         swap();
     }
-    work(regs);
+    work();
     if foreign {
         swap();
     }
@@ -141,7 +142,7 @@ extern "C" fn kernel_trap(regs: &mut Regs, vector: u8) {
         regs.rip += u64::from(regs.rip == wait_for_interrupt as *const () as u64 + 1);
         return interrupt(regs, vector);
     }
-    with_kernel_gs(regs, |regs| match vector {
+    with_kernel_gs(regs.cs, || match vector {
         vectors::PAGE_FAULT => cpu::this().tables.nest_faults(|| {
             // A fatal fault goes first, while CR2 and what is left of the stack are untouched.
             let (address, resume) = (Hex(Cr2::read_raw()), recover_or_crash(regs, vector));
@@ -227,23 +228,39 @@ fn serve_interrupt(regs: &Regs, vector: u8, off: &IrqsOff) {
     trace!(IrqHandlerExit { irq, ret: 1 });
 }
 
-extern "C" fn nmi(regs: &mut Regs) {
-    with_kernel_gs(regs, |regs| {
-        let cpu = cpu::this();
-        // This may have interrupted a #PF that has not read CR2 yet.
-        let cr2 = Cr2::read_raw();
-        cpu.counts.nmis.add_one();
-        crash::halt_if_crashed();
-        cpu.tables.nest_faults(|| {
-            let start = if NmiHandler::is_on() { time::now() } else { 0 };
-            // SAFETY: this is the NMI handler.
-            let handled = hooks::nmi::<Kernel>(&unsafe { InNmi::new_unchecked() }, regs);
+extern "C" fn nmi(regs: &Regs) {
+    // The usual NMI gets a copy of the handler that knows it came from ring 3.
+    if regs.cs & 3 == 0 || NmiHandler::is_on() {
+        return any_nmi(regs);
+    }
+    with_kernel_gs(regs.cs, || as_nmi(|proof| hooks::nmi::<Kernel>(proof, regs)));
+}
+
+#[inline(never)]
+fn any_nmi(regs: &Regs) {
+    with_kernel_gs(regs.cs, || {
+        as_nmi(|proof| {
+            let (start, handled) = (time::now(), hooks::nmi::<Kernel>(proof, regs));
             let handler = Hex(nmi as *const () as u64);
             trace!(NmiHandler { handler, delta_ns: (time::now() - start) as i64, handled: handled.into() });
+            handled
         });
-        if Cr2::read_raw() != cr2 {
-            // SAFETY: CR2 only reports; writing it changes nothing else.
-            unsafe { asm!("mov cr2, {}", in(reg) cr2, options(nomem, nostack, preserves_flags)) };
-        }
     });
+}
+
+/// Runs the NMI's work, which may fault, and which says whether the NMI was the PMU's.
+#[inline(always)]
+fn as_nmi(work: impl FnOnce(&InNmi) -> bool) {
+    let cpu = cpu::this();
+    // This may have interrupted a #PF that has not read CR2 yet.
+    let cr2 = Cr2::read_raw();
+    cpu.counts.nmis.add_one();
+    // SAFETY: only the NMI handler calls this.
+    if !cpu.tables.nest_faults(|| work(&unsafe { InNmi::new_unchecked() })) {
+        crash::halt_if_crashed();
+    }
+    if Cr2::read_raw() != cr2 {
+        // SAFETY: CR2 only reports; writing it changes nothing else.
+        unsafe { asm!("mov cr2, {}", in(reg) cr2, options(nomem, nostack, preserves_flags)) };
+    }
 }
