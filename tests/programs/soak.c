@@ -1,11 +1,12 @@
-/* soak SAMPLES: four threads sample themselves and migrate, while a fifth opens, maps, reads and closes
- * events on them and on their CPUs. Every sample that is due must be in the ring or counted as lost. */
+/* soak SAMPLES STRIDE: four threads sample themselves and migrate, while a fifth opens, maps, reads and closes
+ * events on them and on their CPUs. Every sample that is due must be in the ring or counted as lost.
+ * STRIDE, a power of two, scales the rings and the work between migrations. */
 #include "abi.h"
 
 #define WORKERS 4
 #define PERIOD 5003
 
-static u64 wanted, cpus, total_samples, total_lost, total_events;
+static u64 wanted, stride, cpus, total_samples, total_lost, total_events;
 static volatile int tids[WORKERS], finished;
 
 static u64 pick(u64 *state, u64 choices) {
@@ -19,13 +20,13 @@ static void *work(void *number) {
     while (__atomic_load_n(&total_samples, __ATOMIC_RELAXED) + __atomic_load_n(&total_lost, __ATOMIC_RELAXED) < wanted) {
         int fd = open_event(INSTRUCTIONS(.sample_period = PERIOD, .read_format = FORMAT_LOST,
                                          .sample_type = PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_CALLCHAIN));
-        page_t *page = map_event(fd, 1);
+        page_t *page = map_event(fd, stride);
         u64 samples = 0, reported = 0, words[2];
         for (int leg = 0; leg < 4; leg++) {
             ioctl(fd, PERF_EVENT_IOC_ENABLE, 0);
-            spin(1 + pick(&random, 50 * PERIOD));
+            spin(1 + pick(&random, 50 * stride * PERIOD));
             move_to(pick(&random, cpus));
-            spin(1 + pick(&random, 10 * PERIOD));
+            spin(1 + pick(&random, 10 * stride * PERIOD));
             ioctl(fd, PERF_EVENT_IOC_DISABLE, 0);
             for (record_t record; next_record(page, &record);) {
                 if (record.header.type == PERF_RECORD_LOST) reported += record.words[1];
@@ -43,7 +44,7 @@ static void *work(void *number) {
         __atomic_add_fetch(&total_lost, words[1], __ATOMIC_RELAXED);
         /* Either of the two keeps the event open. */
         if (pick(&random, 2)) close(fd), fd = -1;
-        munmap((void *)page, 2 * PAGE);
+        munmap((void *)page, (1 + stride) * PAGE);
         close(fd);
     }
     __atomic_add_fetch(&finished, 1, __ATOMIC_RELAXED);
@@ -51,13 +52,13 @@ static void *work(void *number) {
 }
 
 int main(int argc, char **argv) {
-    wanted = strtoul(argv[1], 0, 10), cpus = sysconf(_SC_NPROCESSORS_ONLN);
+    wanted = strtoul(argv[1], 0, 10), stride = strtoul(argv[2], 0, 10), cpus = sysconf(_SC_NPROCESSORS_ONLN);
     int moves = open_event(SOFTWARE(CPU_MIGRATIONS, .exclude_kernel = 0, .disabled = 0, .inherit = 1));
     pthread_t threads[WORKERS];
     for (u64 at = 0; at < WORKERS; at++) CHECK(pthread_create(&threads[at], 0, work, (void *)at) == 0);
 
     struct { int fd; page_t *page; } slots[48] = {0};
-    for (u64 random = 99; finished < WORKERS; usleep(200)) {
+    for (u64 random = 99; finished < WORKERS; usleep(200 * stride)) {
         typeof(*slots) *slot = &slots[pick(&random, 48)];
         u64 words[3];
         if (slot->page) {

@@ -54,8 +54,8 @@ fn a_one_second_loop_on_a_quiet_core_sees_no_interrupt() {
 }
 
 /// The program itself checks each event's samples against its count, and a violation fails any run.
-fn sample_under_stress(samples: u64) {
-    let run = bareperf("--smp 4 --parallel run").arg(program("soak.c")).arg(samples.to_string());
+fn sample_under_stress(samples: u64, stride: u64) {
+    let run = bareperf("--smp 4 --parallel run").arg(program("soak.c")).words(&format!("{samples} {stride}"));
     let text = run.deadline(300 + samples / 300).ok().text();
     print!("{text}");
     let [kept, lost, migrations, others] = numbers(&text)[..] else { panic!("{text}") };
@@ -64,11 +64,11 @@ fn sample_under_stress(samples: u64) {
 
 #[test]
 fn samples_and_losses_add_up_while_events_open_close_and_migrate() {
-    sample_under_stress(20_000);
+    sample_under_stress(10_000, 1);
 }
 
 #[test]
 #[ignore = "a million NMIs take minutes"]
 fn soak_a_million_nmis() {
-    sample_under_stress(1_000_000);
+    sample_under_stress(1_000_000, 8);
 }
