@@ -61,7 +61,7 @@ fn it_boots_counts_and_saves_on_awkward_machines() {
     let usb_2 = "-device nec-usb-xhci,p3=0 -device usb-kbd -device usb-storage,drive=stick,bootindex=0";
     let second =
         "-device qemu-xhci -device qemu-xhci,id=b -device usb-storage,bus=b.0,drive=stick,bootindex=0";
-    // With this many possible CPUs, the firmware itself turns x2APIC on.
+    // This many possible CPUs need x2APIC.
     let many = "-serial stdio -smp 2,maxcpus=288";
     let pc = stick.pc();
     let machines = [
