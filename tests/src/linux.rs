@@ -79,6 +79,12 @@ impl Linux {
         Linux { profile, cpus: 1, files: BTreeMap::from([("bin/busybox".into(), busybox())]) }
     }
 
+    /// Builds and fetches what a boot needs, which otherwise the first one does.
+    pub fn prepare() {
+        LazyLock::force(&PLUGIN);
+        LazyLock::force(&KERNEL);
+    }
+
     /// Sets the number of CPUs.
     pub fn cpus(self, cpus: usize) -> Linux {
         Linux { cpus, ..self }

@@ -81,24 +81,24 @@ fn on_linux(script: &str) -> String {
     linux.run(&format!("{SAME_ROTATION}\n{script}")).output.text()
 }
 
+/// A line of the table of costs, and whether it meets its goals.
+fn judged((name, operation, goal): (&str, &str, f64), ours: Cost, linux: Cost) -> (Vec<String>, bool) {
+    let [our_cost, linux_cost] = [ours, linux].map(|cost| cost.instructions.round());
+    let [our_accesses, linux_accesses] = [ours, linux].map(|cost| (cost.accesses * 10.0).round() / 10.0);
+    let ratio = linux_cost / our_cost;
+    let mut cells = vec![format!("`{name}`"), operation.into()];
+    cells.extend([our_cost, linux_cost, our_accesses, linux_accesses].map(|figure| figure.to_string()));
+    cells.extend([format!("1/{ratio:.2}"), format!("1/{goal}")]);
+    (cells, ratio >= goal && our_accesses <= linux_accesses)
+}
+
 pub fn compare(report: &mut Report) {
     let names = ROWS.map(|(name, ..)| name);
     let (ours, linux) = (ours(1, &names), costs(&on_linux(&format!("bench {}", names.join(" ")))));
     report.table(&["Row", "Operation", "bareperf", "Linux", "PMU accesses", "Linux's", "Ratio", "Goal"]);
-    for (((name, operation, goal), ours), linux) in ROWS.into_iter().zip(ours).zip(linux) {
-        let ratio = linux.instructions / ours.instructions;
-        let [our_accesses, linux_accesses] = [ours, linux].map(|cost| (cost.accesses * 10.0).round() / 10.0);
-        let cells = [
-            format!("`{name}`"),
-            operation.into(),
-            format!("{:.0}", ours.instructions),
-            format!("{:.0}", linux.instructions),
-            our_accesses.to_string(),
-            linux_accesses.to_string(),
-            format!("1/{ratio:.1}"),
-            format!("1/{goal}"),
-        ];
-        report.row(&cells, ratio >= goal && our_accesses <= linux_accesses);
+    for ((row, ours), linux) in ROWS.into_iter().zip(ours).zip(linux) {
+        let (cells, holds) = judged(row, ours, linux);
+        report.row(&cells, holds);
     }
     idle_tracepoints(report);
 }
@@ -116,27 +116,50 @@ fn idle_tracepoints(report: &mut Report) {
     report.row(&[format!("the worst of {} places", sites.len()), worst.to_string(), "2".into()], worst <= 2);
 }
 
+const PAGE: &str = "docs/performance.md";
+
+/// The line of a row on the page, with our cost and Linux's.
+fn published<'a>(page: &'a str, name: &str) -> (&'a str, Cost, Cost) {
+    let line = page.lines().find(|line| line.starts_with(&format!("| `{name}` |")));
+    let line = line.unwrap_or_else(|| panic!("{PAGE} has no row called {name}"));
+    let figures: Vec<f64> = line.split('|').filter_map(|cell| cell.trim().parse().ok()).collect();
+    let cost = |kernel: usize| Cost { instructions: figures[kernel], accesses: figures[kernel + 2] };
+    (line, cost(0), cost(1))
+}
+
 pub fn against_published(report: &mut Report, rows: &[&str]) {
-    let page = fs::read_to_string(checkout().join("docs/performance.md")).unwrap();
+    let page = fs::read_to_string(checkout().join(PAGE)).unwrap();
     let all = ROWS.map(|(name, ..)| name);
     let names = if rows.is_empty() { &all[..] } else { rows };
-    report.table(&["Row", "Instructions", "Published", "Linux", "PMU accesses", "Published", "Linux's"]);
-    for (name, cost) in names.iter().zip(ours(1, names)) {
-        let line = page.lines().find(|line| line.starts_with(&format!("| `{name}` |")));
-        let figures =
-            line.into_iter().flat_map(|line| line.split('|').filter_map(|cell| cell.trim().parse().ok()));
-        let [instructions, linux, accesses, linux_accesses] =
-            figures.collect::<Vec<f64>>().try_into().unwrap_or([f64::NAN; 4]);
-        let figures = [cost.instructions, instructions, linux, cost.accesses, accesses, linux_accesses];
-        let cells: Vec<String> =
-            [name.to_string()].into_iter().chain(figures.map(|figure| figure.to_string())).collect();
+    let before: Vec<Cost> = names.iter().map(|name| published(&page, name).1).collect();
+    report.table(&["Row", "Instructions", "Published", "PMU accesses", "Published"]);
+    for ((name, now), before) in names.iter().zip(ours(1, names)).zip(before) {
+        let mut cells = vec![name.to_string()];
+        cells.extend(
+            [now.instructions, before.instructions, now.accesses, before.accesses]
+                .map(|figure| figure.to_string()),
+        );
         // Accesses are published to one place.
-        let holds = cost.instructions < instructions * 1.1 && cost.accesses < accesses * 1.1 + 0.1;
-        report.row(&cells, holds || !all.contains(name));
+        report.row(
+            &cells,
+            now.instructions < before.instructions * 1.1 && now.accesses < before.accesses * 1.1 + 0.1,
+        );
     }
     if rows.is_empty() {
         idle_tracepoints(report);
     }
+}
+
+pub fn publish() {
+    let mut page = fs::read_to_string(checkout().join(PAGE)).unwrap();
+    for (row, ours) in ROWS.into_iter().zip(ours(1, &ROWS.map(|(name, ..)| name))) {
+        let (old, _, linux) = published(&page, row.0);
+        let (cells, holds) = judged(row, ours, linux);
+        let new = crate::line(&cells, holds);
+        println!("{new}");
+        page = page.replacen(old, &new, 1);
+    }
+    fs::write(checkout().join(PAGE), page).unwrap();
 }
 
 pub fn scale(report: &mut Report) {

@@ -14,19 +14,16 @@ use crate::Report;
 const QUERY: &str = "with recursive n(i) as (select 1 union all select i + 1 from n where i < 150000) \
     select count(distinct i * 7919 % 10007) from n";
 
-/// The CPU and elapsed seconds of the fastest of three runs, with the processes that it waited for.
-fn fastest(run: impl Fn()) -> (f64, f64) {
+/// The CPU and elapsed seconds of a run, with the processes that it waited for.
+fn timed(run: impl Fn()) -> (f64, f64) {
     let children = || -> f64 {
         let status = fs::read_to_string("/proc/self/stat").unwrap();
         let after_name = status.rsplit_once(") ").unwrap().1.split(' ');
         after_name.skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
     };
-    let once = |_| {
-        let (before, start) = (children(), Instant::now());
-        run();
-        (children() - before, start.elapsed().as_secs_f64())
-    };
-    (0..3).map(once).reduce(|best, next| (best.0.min(next.0), best.1.min(next.1))).unwrap()
+    let (before, start) = (children(), Instant::now());
+    run();
+    (children() - before, start.elapsed().as_secs_f64())
 }
 
 /// The same QEMU, which drops `-plugin` and its value from its arguments.
@@ -55,7 +52,7 @@ pub fn emulator(report: &mut Report) {
     report.table(&["Program", "Command", "CPU seconds", "Without the plugin", "Slowdown", "At most"]);
     for program in [&["gzip", "-c", "input"], &["sqlite3", ":memory:", QUERY]] {
         let time = |machine: &dyn Fn() -> Run, command: &str| {
-            fastest(|| {
+            timed(|| {
                 _ = machine().words(command).arg("--").args(program).dir(folder.path()).deadline(900).ok()
             })
             .0
@@ -86,7 +83,7 @@ pub fn emulator(report: &mut Report) {
 pub fn whole_runs(report: &mut Report) {
     let (busybox, folder) = (busybox(), scratch());
     let ours = |words: &str, file: &Path| {
-        fastest(|| {
+        timed(|| {
             _ = bareperf("--cpu icelake stat -e instructions:u --").arg(&busybox).words(words).arg(file).ok()
         })
     };
@@ -103,16 +100,17 @@ pub fn whole_runs(report: &mut Report) {
             .ok();
     };
     bareperf_path();
+    Linux::prepare();
     report.table(&["Counting the instructions of", "With", "CPU seconds", "Elapsed seconds"]);
     for (job, tool, (cpu, elapsed)) in [
         ("`busybox sha256sum` on a small file", "`bareperf stat`", ours("sha256sum", &small)),
         (
             "",
             "Linux booted for `perf stat`",
-            fastest(|| _ = linux.run("perf stat -e instructions:u sha256sum /bin/Cargo.toml")),
+            timed(|| _ = linux.run("perf stat -e instructions:u sha256sum /bin/Cargo.toml")),
         ),
         ("`busybox gzip` on 2 MB", "`bareperf stat`", ours("gzip -c", &busybox)),
-        ("", "`valgrind --tool=cachegrind --cache-sim=no`", fastest(cachegrind)),
+        ("", "`valgrind --tool=cachegrind --cache-sim=no`", timed(cachegrind)),
     ] {
         report.row(&[job.into(), tool.into(), format!("{cpu:.1}"), format!("{elapsed:.1}")], true);
     }

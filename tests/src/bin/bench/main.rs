@@ -17,7 +17,8 @@ With no PART, all of these:
   host           whole runs beside Linux and cachegrind, and the memory of a long recording
 
 For tuning and CI, without booting Linux:
-  ours [ROW...]  our costs beside those in docs/performance.md; fails if one is 10% worse";
+  ours [ROW...]  our costs beside those in docs/performance.md; fails if one is 10% worse
+  publish        writes our costs into that page, which makes them the new baseline";
 
 /// Prints a table, and remembers whether every row kept its bound.
 struct Report {
@@ -30,9 +31,13 @@ impl Report {
     }
 
     fn row(&mut self, cells: &[String], holds: bool) {
-        println!("| {}{} |", cells.join(" | "), if holds { "" } else { " **missed**" });
+        println!("{}", line(cells, holds));
         self.missed |= !holds;
     }
+}
+
+fn line(cells: &[String], holds: bool) -> String {
+    format!("| {}{} |", cells.join(" | "), if holds { "" } else { " **missed**" })
 }
 
 fn main() -> ExitCode {
@@ -48,6 +53,7 @@ fn main() -> ExitCode {
     let report = &mut Report { missed: false };
     match (&arguments[..], parts.iter().find(|(name, _)| arguments == [*name])) {
         ([], _) => parts.iter().for_each(|(_, part)| part(report)),
+        (["publish"], _) => costs::publish(),
         (["ours", rows @ ..], _) => costs::against_published(report, rows),
         (_, Some((_, part))) => part(report),
         _ => {
