@@ -55,13 +55,14 @@ pub(crate) trait Protocol {
         compiler_fence(SeqCst);
     }
 
-    /// As `begin`, in a forward ring that is known to have room up to `limit`. It tries only once.
+    /// As `begin`, in a forward ring that is known to have room below `limit`. It tries only once.
+    /// A limit of 0 always refuses, also where a backward ring's position wraps to 0.
     #[inline(always)]
     fn begin_below(&self, size: u64, limit: u64) -> Option<u64> {
         self.enter();
         let start = self.load(Cell::Reserved, Relaxed);
         let end = start.wrapping_add(size);
-        (end <= limit && self.swap_if(Cell::Reserved, start, end)).then_some(start)
+        (end < limit && self.swap_if(Cell::Reserved, start, end)).then_some(start)
     }
 
     /// Claims `size` bytes and returns their position. Call `finish` afterwards, even on failure.
