@@ -25,8 +25,6 @@ pub enum ErrorKind {
     TooBig = 7,
     /// `ENOMEM`.
     NoMemory = 12,
-    /// `EBUSY`: something else holds the resource.
-    Busy = 16,
     /// `ENODEV`: the CPU lacks the feature.
     NoDevice = 19,
     /// `EINVAL`.

@@ -7,7 +7,7 @@
 use alloc::sync::Arc;
 
 use crate::{
-    ErrorKind::{Busy, Invalid},
+    ErrorKind::Invalid,
     Mapping, Platform, Result,
     abi::{AttrFlags, PAGE_SIZE},
     handle::Handle,
@@ -74,7 +74,7 @@ impl<P: Platform> Handle<P> {
         let mut output = self.output.lock();
         let mapped =
             visit::<P, _>(&self.event.context, |visit| self.event.counter.page.get(visit.irqs).is_some());
-        Busy.when(mapped, "the event has a mapping of its own")?;
+        Invalid.when(mapped, "the event has a mapping of its own")?;
         self.attach(&mut output, buffer);
         Ok(())
     }

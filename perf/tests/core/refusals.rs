@@ -104,7 +104,7 @@ fn bad_requests_to_an_open_event_are_refused() {
     refused(counting.clone().map(1 << 40, false), NoMemory, "1 GiB");
     refused(sampling.event.set_period(0), Invalid, "from 1");
     refused(sampling.event.clone().map(2, false), Invalid, "another size");
-    refused(sampling.event.set_output(None), Busy, "of its own");
+    refused(sampling.event.set_output(None), Invalid, "of its own");
     refused(sampling.event.set_output(Some(&*sampling.event)), Invalid, "itself");
     refused(inherited.refresh(1), Invalid, "inherited");
     refused(inherited.clone().map(1, false), Invalid, "each CPU");
