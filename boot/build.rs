@@ -42,7 +42,7 @@ fn main() -> Result<()> {
     let linked = fs::read(bare.join("bareperf-kernel"))?;
     let kernel = with_symbol_table(fs::read(target.join("stripped-kernel"))?, &symbol_table(&linked)?)?;
     let mut code = format!("Some(host::Payload {{ kernel: {},", embedder.bytes("kernel", &kernel)?);
-    write!(code, "kernel_with_symbols: {},", embedder.bytes("kernel-with-symbols", &linked)?)?;
+    write!(code, "kernel_with_symbols: {},", embedder.bytes("kernel-with-symbols", &demangled(&linked)?)?)?;
     write!(code, "plugin: {},", embedder.file(&target.join("guest/libbareperf_vpmu_plugin.so"))?)?;
     code += "loader: host::Loader {";
     for stage in ["boot_sector", "stage_2", "stage_3", "stage_4"] {
@@ -100,6 +100,21 @@ fn symbol_table(elf: &[u8]) -> Result<String> {
         writeln!(table, "{:x} {:x} {name:#}", symbol.address(), symbol.size())?;
     }
     Ok(table)
+}
+
+/// Demangles the symbols where they lie, since perf leaves a kernel's as they are. Each name gets
+/// shorter, so nothing moves.
+fn demangled(elf: &[u8]) -> Result<Vec<u8>> {
+    let mut copy = elf.to_vec();
+    for symbol in ElfFile64::<LE>::parse(elf).map_err(|error| error.to_string())?.symbols() {
+        let name = symbol.name().map_err(|error| error.to_string())?;
+        let plain = format!("{:#}\0", rustc_demangle::demangle(name));
+        if plain.len() <= name.len() {
+            copy[name.as_ptr().addr() - elf.as_ptr().addr()..][..plain.len()]
+                .copy_from_slice(plain.as_bytes());
+        }
+    }
+    Ok(copy)
 }
 
 /// Appends the table, after its length, and points the last segment at it. The linker script keeps

@@ -94,6 +94,7 @@ fn perf_and_report_name_the_same_functions_in_program_and_kernel() {
             );
         }
         for report in [theirs, ours] {
+            assert!(report.contains("[k] bareperf_") && !report.contains("[k] _ZN"), "{report}");
             assert!(!report.contains("[k] 0x") && share(&report, "fault") > 0.0, "{report}");
         }
     }
