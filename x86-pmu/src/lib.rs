@@ -15,7 +15,7 @@
 //! For programs to read counters with `rdpmc`, also set `CR4.PCE`.
 //!
 //! ```
-#![doc = include_str!("../examples/embed.rs")]
+#![doc = include_str!("../examples/embed_driver.rs")]
 //! ```
 
 #![no_std]
