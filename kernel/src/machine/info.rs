@@ -3,7 +3,7 @@
 use crate::board::{self, clocks};
 use crate::cpu::{self, Cpu, apic, vector};
 use crate::mem::stack::Kind;
-use crate::pmu::{PERF, labels};
+use crate::pmu::{EVENT_LIST_PROBLEM, PERF, labels};
 use crate::{mem, symbols};
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
@@ -111,6 +111,7 @@ fn pmus() -> Vec<Row> {
     let facts = facts();
     let mut rows = vec![row("PMU", facts.pmu)];
     rows.extend(facts.no_pmu_reason.map(|reason| row("reason", reason)));
+    rows.extend(EVENT_LIST_PROBLEM.get().map(|problem| row("warning", problem)));
     for pmu in PERF.pmus() {
         let counters = format!("{} general and {} fixed counters", pmu.general_counters, pmu.fixed_counters);
         rows.push(row(

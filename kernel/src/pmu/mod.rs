@@ -8,8 +8,8 @@ pub use hardware::Processor;
 pub use platform::Kernel;
 
 use crate::sched::Running;
-use crate::{cpu, log, tracepoints};
-use alloc::string::ToString;
+use crate::{cpu, tracepoints};
+use alloc::string::{String, ToString};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use perf::{ErrorKind, Perf};
@@ -17,6 +17,8 @@ use spin::Once;
 use x86_pmu::{Capabilities, Counters, Driver, Identity, ListedEvent};
 
 pub static PERF: Perf<Kernel> = Perf::new();
+/// Why `--event-data` added no events for some CPU, if it did not.
+pub static EVENT_LIST_PROBLEM: Once<String> = Once::new();
 static CAPABILITIES: Once<Vec<Option<Capabilities>>> = Once::new();
 
 /// What the driver found on a CPU, if it has a PMU.
@@ -29,7 +31,9 @@ fn listed_events(lists: &[u8], identity: &Identity) -> Arc<[ListedEvent]> {
     let Identity { family, model, stepping, core_type, native_model, .. } = *identity;
     let selected =
         events::intel::select(lists, events::intel::Cpu { family, model, stepping, core_type, native_model });
-    let events = selected.inspect_err(|error| log::line(format_args!("{error}"))).unwrap_or_default();
+    let events = selected
+        .inspect_err(|error| _ = EVENT_LIST_PROBLEM.call_once(|| error.to_string()))
+        .unwrap_or_default();
     let convert = |event: events::intel::Event| ListedEvent {
         event: event.named,
         counters: Counters(event.counters),
