@@ -6,21 +6,24 @@
 use crate::cpu::{self, Cpu, apic};
 use crate::sync::{self, IrqLock};
 use alloc::collections::BTreeMap;
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use core::task::Waker;
-use perf::IrqsOff;
+use perf::{ClockScale, IrqsOff};
 
 pub const SECOND: u64 = 1_000_000_000;
 const NEVER: u64 = u64::MAX;
 
-/// Nanoseconds per TSC tick, and timer ticks per nanosecond, both times 2³².
-static TSC_MULT: AtomicU64 = AtomicU64::new(0);
+/// The user page has 32 bits for the multiplier. This shift leaves room for a TSC down to 125 MHz.
+const TSC_SHIFT: u16 = 29;
+
+/// Nanoseconds per TSC tick, shifted left.
+static TSC_MULT: AtomicU32 = AtomicU32::new(0);
+/// Timer ticks per nanosecond, times 2³².
 static TIMER_MULT: AtomicU64 = AtomicU64::new(0);
 
 /// Starts the clock, given the rates of the TSC and of the APIC timer.
 pub fn init(tsc_hz: u64, timer_hz: u64) {
-    // The last bit stays clear, so that the user page's 32-bit multiplier gives the very same time.
-    TSC_MULT.store(((SECOND << 32) / tsc_hz) & !1, Relaxed);
+    TSC_MULT.store(((SECOND << TSC_SHIFT) / tsc_hz).try_into().unwrap_or(u32::MAX), Relaxed);
     TIMER_MULT.store(((u128::from(timer_hz) << 32) / u128::from(SECOND)) as u64, Relaxed);
 }
 
@@ -31,9 +34,15 @@ pub fn tsc() -> u64 {
     unsafe { core::arch::x86_64::_rdtsc() }
 }
 
-#[inline]
+/// How [`now`] follows from the TSC.
+#[inline(always)]
+pub fn clock_scale() -> ClockScale {
+    ClockScale { mult: TSC_MULT.load(Relaxed), shift: TSC_SHIFT, zero: 0 }
+}
+
+/// Nanoseconds per TSC tick, times 2³².
 pub fn tsc_mult() -> u64 {
-    TSC_MULT.load(Relaxed)
+    u64::from(TSC_MULT.load(Relaxed)) << (32 - TSC_SHIFT)
 }
 
 #[inline]
@@ -44,7 +53,7 @@ fn scale(value: u64, mult: u64) -> u64 {
 /// Nanoseconds since the machine was reset. Any context may call this.
 #[inline]
 pub fn now() -> u64 {
-    scale(tsc(), tsc_mult())
+    clock_scale().nanoseconds(tsc())
 }
 
 /// What a CPU waits for on its own behalf.

@@ -95,8 +95,8 @@ impl<'a, P: Platform> Occurrence<'a, P> {
             push_if(record, fields, S::TID, || out.ids);
             push_if(record, fields, S::TIME, || out.now);
         }
-        if fields.intersects(S::ADDR | S::ID | S::STREAM_ID | S::CPU | S::PERIOD) {
-            push_if(record, fields, S::ADDR, || self.addr);
+        push_if(record, fields, S::ADDR, || self.addr);
+        if fields.intersects(S::ID | S::STREAM_ID | S::CPU | S::PERIOD) {
             push_if(record, fields, S::ID, || event.family.id);
             push_if(record, fields, S::STREAM_ID, || event.stream_id);
             push_if(record, fields, S::CPU, || out.cpu.id.into());

@@ -24,7 +24,7 @@ pub enum Kernel {}
 fn stack_pointer() -> u64 {
     let rsp;
     // SAFETY: this only reads a register.
-    unsafe { asm!("mov {}, rsp", out(reg) rsp, options(nomem, nostack, preserves_flags)) };
+    unsafe { asm!("mov {}, rsp", out(reg) rsp, options(pure, nomem, nostack, preserves_flags)) };
     rsp
 }
 
@@ -56,8 +56,9 @@ unsafe impl Platform for Kernel {
         time::now()
     }
 
+    #[inline(always)]
     fn clock_scale() -> Option<ClockScale> {
-        Some(ClockScale { mult: (time::tsc_mult() / 2).try_into().ok()?, shift: 31, zero: 0 })
+        Some(time::clock_scale())
     }
 
     #[inline(always)]
@@ -116,7 +117,7 @@ unsafe impl Platform for Kernel {
     fn current_regs() -> Regs {
         let rip;
         // SAFETY: this only reads the instruction pointer.
-        unsafe { asm!("lea {}, [rip]", out(reg) rip, options(nomem, nostack, preserves_flags)) };
+        unsafe { asm!("lea {}, [rip]", out(reg) rip, options(pure, nomem, nostack, preserves_flags)) };
         Regs {
             rip,
             rsp: stack_pointer(),

@@ -97,7 +97,7 @@ pub extern "C" fn wait_for_interrupt() {
 pub fn frame_pointer() -> u64 {
     let rbp;
     // SAFETY: this only reads a register.
-    unsafe { asm!("mov {}, rbp", out(reg) rbp, options(nomem, nostack, preserves_flags)) };
+    unsafe { asm!("mov {}, rbp", out(reg) rbp, options(pure, nomem, nostack, preserves_flags)) };
     rbp
 }
 
