@@ -113,3 +113,14 @@ fn a_published_name_counts_on_the_one_pmu_that_has_it() {
     assert!(output.stderr.contains("<not supported>,,cpu_core/uops_dispatched.port_0/"), "{output}");
     assert!(!output.stderr.contains("cpu_core/MEM_UOPS"), "{output}");
 }
+
+#[test]
+fn info_says_when_the_lists_have_none_for_the_cpu() {
+    let Some(folder) = event_data() else { return skip("Intel's event lists are not there") };
+    let partial = scratch();
+    for name in ["mapfile.csv", "SKL"] {
+        std::os::unix::fs::symlink(folder.join(name), partial.path().join(name)).unwrap();
+    }
+    let text = bareperf("--cpu icelake --event-data").arg(partial.path()).arg("info").ok().text();
+    assert!(text.contains("no list for family 6, model 0x6A"), "{text}");
+}
