@@ -95,8 +95,12 @@ impl<'a, P: Platform> Occurrence<'a, P> {
             push_if(record, fields, S::TID, || out.ids);
             push_if(record, fields, S::TIME, || out.now);
         }
+        let rest = S::ID | S::STREAM_ID | S::CPU | S::PERIOD;
+        if self.precise.is_none() && !fields.intersects(S::ADDR | rest) {
+            return;
+        }
         push_if(record, fields, S::ADDR, || self.addr);
-        if fields.intersects(S::ID | S::STREAM_ID | S::CPU | S::PERIOD) {
+        if fields.intersects(rest) {
             push_if(record, fields, S::ID, || event.family.id);
             push_if(record, fields, S::STREAM_ID, || event.stream_id);
             push_if(record, fields, S::CPU, || out.cpu.id.into());

@@ -129,13 +129,17 @@ impl Delivery<'_> {
     #[inline(never)]
     pub fn run<const SIMPLE: bool>(&mut self, regs: &mut [u64; reg::COUNT], sink: &mut impl Sink) -> bool {
         let mut go_on = true;
-        while let Some(record) = self.records.next_for::<SIMPLE>(self.counter) {
-            self.due = self.due.wrapping_sub(1);
-            let sample = self.records.buffer.sample::<SIMPLE>(record, self.wanted, regs);
-            if sink.record(self.index, &sample, self.due == 0) == Verdict::Stop {
+        // Copies, which the compiler can keep in registers across the sink's stores.
+        let Self { counter, mut due, index, wanted, .. } = *self;
+        let mut records = self.records.clone();
+        while let Some(record) = records.next_for::<SIMPLE>(counter) {
+            due = due.wrapping_sub(1);
+            let sample = records.buffer.sample::<SIMPLE>(record, wanted, regs);
+            if sink.record(index, &sample, due == 0) == Verdict::Stop {
                 go_on = false;
             }
         }
+        self.records = records;
         go_on
     }
 }
