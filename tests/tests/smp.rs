@@ -28,7 +28,7 @@ fn apic_ids_past_254_switch_to_x2apic() {
 }
 
 #[test]
-#[ignore = "QEMU takes minutes to run this many CPUs in turn"]
+#[ignore = "QEMU is slow to run this many CPUs in turn"]
 fn soak_288_cpus_start() {
     let info = boot(288, "sockets=2,cores=144");
     assert!(info.contains("CPUs: 288, with APIC ids up to 399 APIC: x2APIC"), "{info}");

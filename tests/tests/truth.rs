@@ -26,7 +26,14 @@ exercise() {
     $record -g -I -e $pmu/cycles/P -- sampled 1000000 > /dev/null
     echo 2 > /proc/sys/kernel/kptr_restrict
     if [ $addresses ]; then $on perf mem record -U ${record#*record} -c 3 -- sampled 1 > /dev/null; fi
-    $on perf stat -d -o /dev/null -- sampled 1000000 > /dev/null
+    if [ $addresses ]; then
+        $on perf stat -d -o /dev/null -- sampled 1000000 > /dev/null
+    else
+        # perf picks its default metrics by the model number, and KVM passes on no top-down events.
+        $on perf stat -d -- sampled 1 2>&1 | grep -q "PMU of 'topdown-retiring'" || echo "top-down is there" >&2
+        $on perf stat -e cycles,instructions,branches,branch-misses,L1-dcache-loads,L1-dcache-load-misses \
+            -o /dev/null -- sampled 1000000 > /dev/null
+    fi
 }
 "#;
 
