@@ -1,8 +1,8 @@
 //! The `bareperf` command, apart from the bytes that it carries.
 //!
-//! A run has three steps. [`cli`] reads the arguments. [`stage`] turns them into orders: the
+//! A run has three steps. `cli` reads the arguments. `stage` turns them into orders: the
 //! command, and every file that it needs. Then the orders go to a machine, which is a fresh
-//! [`qemu`] or a real one on a serial line, or into an [`image`].
+//! `qemu` or a real one on a serial line, or into an `image`.
 
 mod cli;
 mod completions;
