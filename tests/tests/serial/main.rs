@@ -10,15 +10,16 @@ const PROMPT: &str = "bareperf> ";
 
 #[test]
 fn a_slow_damaged_line_gives_the_same_samples_as_a_clean_one() {
-    let (server, folder) = (Server::boot(""), scratch());
+    // The program needs a CPU of its own. On a shared one the two lines switch it out at different
+    // times, and a switch one event before a sample delays it, since no period may be below 2.
+    let (server, folder) = (Server::with_cpus(2, ""), scratch());
     let mut noise = fastrand::Rng::with_seed(1);
     let data: Vec<u8> = (0..40_000).map(|_| noise.u8(..)).collect();
     fs::write(folder.path().join("data"), &data).unwrap();
-    // The ring holds a third of the profile, so a `record` that waited for the line would lose some.
-    // The event is one that no interrupt can shift, since the two lines interrupt at different times.
+    // Emulated CPUs take turns, so the console may not run until the end: the ring holds it all.
     let record = |name: &str| {
         let words = format!(
-            "--add data record -m 32 --intr-regs=AX,CX,DI -e instructions:uppp -c 1009 -o {name} -- chase 1M 4K 2000000"
+            "--add data record -m 256 --intr-regs=AX,CX,DI -e instructions:uppp -c 1009 -o {name} -- chase 1M 4K 2000000"
         );
         let output = server.host(&words).dir(&folder).ok();
         (output, perf("script -F ip,sym,iregs --show-lost-events -i").arg(name).dir(&folder).ok().text())
@@ -33,6 +34,17 @@ fn a_slow_damaged_line_gives_the_same_samples_as_a_clean_one() {
     assert_eq!(damaged.lines().zip(clean.lines()).find(|(one, other)| one != other), None);
     assert_eq!(damaged.len(), clean.len(), "{first}");
     assert!(first.stderr.contains("sending 1 file") && !second.stderr.contains("sending"), "{first}{second}");
+}
+
+#[test]
+fn a_slow_damaged_line_costs_no_samples() {
+    let (server, folder) = (Server::boot(""), scratch());
+    server.spoil(true);
+    // The ring holds a third of the profile, so a `record` that waited for the line would lose some.
+    let words = "record -m 32 --intr-regs=AX,CX,DI -e instructions:uppp -c 1009 -- chase 1M 4K 2000000";
+    let output = server.host(words).dir(&folder).ok();
+    let samples = perf("script -F ip --show-lost-events -i perf.data").dir(&folder).ok().text();
+    assert!(samples.lines().count() >= 6_000_000 / 1009 && !samples.contains("LOST"), "{output}");
 }
 
 #[test]

@@ -93,6 +93,10 @@ fn stop_blocking(file: impl AsFd) {
 impl Server {
     /// Boots an image that holds `./console` and runs `script`, and waits for its prompt.
     pub fn boot(script: &str) -> Self {
+        Self::with_cpus(1, script)
+    }
+
+    pub fn with_cpus(cpus: usize, script: &str) -> Self {
         let folder = scratch();
         fs::write(folder.path().join("script"), format!("{script}jobs\n")).unwrap();
         fs::copy(compile("console.c", &["-static"]), folder.path().join("console")).unwrap();
@@ -102,6 +106,7 @@ impl Server {
         let mut qemu = qemu()
             .command()
             .args(MACHINE.split(' '))
+            .args(["-smp", &cpus.to_string()])
             .args(["-serial", "null", "-serial", "stdio"])
             .args(["-cpu", &vpmu::Profile::Icelake.qemu_cpu(), "-plugin"])
             .arg(format!("file={},profile=icelake", plugin().display()))
