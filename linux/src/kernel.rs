@@ -180,10 +180,15 @@ pub trait Kernel: Sync {
     /// Fails rather than touch the kernel's reserve.
     fn allocate_frame(&self, size: PageSize) -> Result<NonNull<u8>, OutOfMemory>;
 
+    /// The same with any content, for a caller that overwrites all of it.
+    fn allocate_uncleared_frame(&self, size: PageSize) -> Result<NonNull<u8>, OutOfMemory> {
+        self.allocate_frame(size)
+    }
+
     /// Gives a frame back.
     ///
     /// # Safety
-    /// `frame` came from [`Kernel::allocate_frame`] with this `size`, and nothing maps or uses it any more.
+    /// `frame` came from either of those with this `size`, and nothing maps or uses it any more.
     #[allow(unsafe_code)]
     unsafe fn free_frame(&self, frame: NonNull<u8>, size: PageSize);
 

@@ -134,17 +134,26 @@ impl Root {
     }
 
     /// The entry for `address` at `level`, with the tables above it made where they are missing.
+    #[inline(always)]
     fn reach(self, address: u64, level: u32) -> Result<&'static AtomicU64, OutOfMemory> {
+        #[cold]
+        fn add_table(entry: &AtomicU64, address: u64) -> Result<u64, OutOfMemory> {
+            let mut flags = Flags::PRESENT | Flags::WRITABLE | Flags::ACCESSED;
+            flags.set(Flags::USER_ACCESSIBLE, address < DIRECT_MAP);
+            let value = frames::allocate_zeroed(1, 1).ok_or(OutOfMemory)? | flags.bits();
+            entry.store(value, Release);
+            Ok(value)
+        }
         let mut table = self.0;
-        for above in (level + 1..=ROOT_LEVEL).rev() {
+        // With fixed bounds the loop is unrolled, and its shifts are constants.
+        for above in (1..ROOT_LEVEL + 1).rev().take_while(|&above| above > level) {
             let entry = entry_at(slot(table, address, above));
-            if entry.load(Relaxed) == 0 {
-                let mut flags = Flags::PRESENT | Flags::WRITABLE | Flags::ACCESSED;
-                flags.set(Flags::USER_ACCESSIBLE, address < DIRECT_MAP);
-                entry.store(frames::allocate_zeroed(1, 1).ok_or(OutOfMemory)? | flags.bits(), Release);
-            }
-            assert!(!is_leaf(entry.load(Relaxed), above), "mapping inside a huge page");
-            table = entry.load(Relaxed) & ADDRESS_BITS;
+            let value = match entry.load(Relaxed) {
+                0 => add_table(entry, address)?,
+                value => value,
+            };
+            assert!(!is_leaf(value, above), "mapping inside a huge page");
+            table = value & ADDRESS_BITS;
         }
         Ok(entry_at(slot(table, address, level)))
     }
@@ -154,6 +163,7 @@ impl Root {
     /// # Safety
     /// The frame may be shown at `address` with these rights for as long as it stays mapped, and
     /// the caller is the only one changing these tables.
+    #[inline]
     pub unsafe fn map(
         self,
         address: u64,
@@ -161,7 +171,7 @@ impl Root {
         size: u64,
         mut flags: Flags,
     ) -> Result<Replaced, OutOfMemory> {
-        let level = (size / PAGE).ilog2() / 9;
+        let level = u32::from(size > PAGE) + u32::from(size > HUGE_PAGE);
         flags.set(Flags::HUGE_PAGE, level > 0);
         let old = self.reach(address, level)?.swap(frame | (flags | Flags::PRESENT).bits(), Release);
         Ok(match old {

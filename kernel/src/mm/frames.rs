@@ -1,11 +1,11 @@
 //! The allocator of physical memory: one bit per 4 KiB frame, lowest free run first.
 //!
 //! Taking the lowest run keeps addresses repeatable and leaves the top of memory whole for huge
-//! pages. Zeroed frames, which are what programs and their page tables get, come from the CPU's own NUMA
+//! pages. Charged frames, which are what programs and their page tables get, come from the CPU's own NUMA
 //! node first. Summaries above the bits find the next free frame without a walk over those in use.
 //! Every charge comes down to [`spare`], which is where a test can make memory run out.
 
-use super::{PAGE, direct};
+use super::{PAGE, clear, direct};
 use crate::arch::context::OutsideNmi;
 use crate::sync::IrqLock;
 use crate::upcalls;
@@ -122,8 +122,23 @@ impl Bitmap {
         self.levels[0].len() as u64 * 64
     }
 
+    #[inline]
     fn take(&mut self, count: u64, align: u64, tries: u64) -> Option<u64> {
         self.unused().checked_sub(count)?;
+        // Most calls are for one frame, and find it in the word of the last, which they do not use up.
+        match self.levels[0].get_mut(self.lowest as usize / 64) {
+            Some(word) if count == 1 && align == 1 && *word & word.wrapping_sub(1) != 0 => {
+                self.lowest = self.lowest / 64 * 64 + u64::from(word.trailing_zeros());
+                *word &= *word - 1;
+                self.free -= 1;
+                Some(self.lowest)
+            }
+            _ => self.take_lowest(count, align, tries),
+        }
+    }
+
+    #[inline(never)]
+    fn take_lowest(&mut self, count: u64, align: u64, tries: u64) -> Option<u64> {
         self.lowest = self.next_set(0, self.lowest)?;
         self.take_within(self.lowest..self.end(), count, align, tries)
     }
@@ -163,6 +178,7 @@ fn whole_frames(bytes: Range<u64>) -> Range<u64> {
 /// # Safety
 /// This runs once, and nothing else uses the ranges.
 pub unsafe fn init(usable: super::Usable) {
+    clear::init();
     let mut end = 0;
     usable(&mut |range| end = if range.is_empty() { end } else { end.max(range.end / PAGE) });
     let lengths: [u64; LEVELS] = core::array::from_fn(|level| end.div_ceil(64 << (6 * level)));
@@ -222,15 +238,21 @@ pub fn plan(shortage: Shortage) -> Shortage {
     with_frames(|frames| core::mem::replace(&mut frames.shortage, shortage))
 }
 
-/// `count` zeroed frames in a row, aligned to `align` frames, if there are that many to spare.
-pub fn allocate_zeroed(count: u64, align: u64) -> Option<u64> {
+/// `count` frames in a row, aligned to `align` frames and with any content, if there are that many to spare.
+#[inline]
+pub fn allocate_charged(count: u64, align: u64) -> Option<u64> {
     let take = |frames: &mut Bitmap| match frames.has_nodes {
         true => frames.take_near(count, align),
         false => frames.take(count, align, u64::MAX),
     };
-    let address = with_frames(|frames| (frames.spare() >= count).then(|| take(frames)))?? * PAGE;
+    Some(with_frames(|frames| (frames.spare() >= count).then(|| take(frames)))?? * PAGE)
+}
+
+/// The same, zeroed.
+pub fn allocate_zeroed(count: u64, align: u64) -> Option<u64> {
+    let address = allocate_charged(count, align)?;
     // SAFETY: the frames were just allocated, and the direct map covers them.
-    unsafe { direct::<u8>(address).write_bytes(0, (count * PAGE) as usize) };
+    unsafe { clear::frames(address, count) };
     Some(address)
 }
 
@@ -250,7 +272,7 @@ pub unsafe fn free(address: u64, count: u64) {
     with_frames(|frames| frames.release(address / PAGE..address / PAGE + count));
 }
 
-/// From now on, zeroed frames come from [`upcalls::nearby_memory`] first.
+/// From now on, charged frames come from [`upcalls::nearby_memory`] first.
 pub fn prefer_nearby() {
     with_frames(|frames| frames.has_nodes = true);
 }

@@ -5,6 +5,7 @@
 //! each way in checks that it is not in an NMI.
 #![allow(unsafe_code)]
 
+mod clear;
 pub mod frames;
 mod heap;
 pub mod reserve;

@@ -7,7 +7,7 @@ use alloc::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use crate::{
     errno::{EFBIG, ENOSPC, Result, require},
-    kernel::{Kernel, OutOfMemory, PageSize},
+    kernel::{Kernel, OutOfMemory},
     limits,
     memory::{Fault, Frame, PAGE},
 };
@@ -126,8 +126,7 @@ impl Data {
         if let Some(frame) = self.frames.get(&index) {
             return Ok(frame.clone());
         }
-        let frame = Frame::zeroed(self.kernel, PageSize::Small)?;
-        frame.write(0, self.base_at(index * PAGE, PAGE as usize));
+        let frame = Frame::holding(self.kernel, self.base_at(index * PAGE, PAGE as usize))?;
         if keep {
             self.frames.insert(index, frame.clone());
         }

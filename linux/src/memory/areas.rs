@@ -92,13 +92,15 @@ pub struct Areas {
     /// The length of each free range, by its start.
     gaps: Peaks<u64>,
     bytes: u64,
+    /// A copy of the area that [`Areas::at_again`] found last, until anything changes.
+    latest: Option<Area>,
 }
 
 impl Default for Areas {
     fn default() -> Areas {
         let mut gaps = Peaks::default();
         gaps.set(0, u64::MAX);
-        Areas { by_start: BTreeMap::new(), gaps, bytes: 0 }
+        Areas { by_start: BTreeMap::new(), gaps, bytes: 0, latest: None }
     }
 }
 
@@ -118,6 +120,15 @@ impl Areas {
 
     pub fn at(&self, address: u64) -> Option<&Area> {
         self.by_start.range(..=address).next_back().map(|(_, area)| area).filter(|area| address < area.end)
+    }
+
+    /// The same, and quicker if it is the area that this found last, as for most faults.
+    #[inline]
+    pub fn at_again(&mut self, address: u64) -> Option<&Area> {
+        if !self.latest.as_ref().is_some_and(|area| (area.start..area.end).contains(&address)) {
+            self.latest = self.at(address).cloned();
+        }
+        self.latest.as_ref()
     }
 
     pub fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = &Area> {
@@ -168,6 +179,7 @@ impl Areas {
 
     /// Takes out what lies in `range`, cutting the areas at its edges.
     pub fn remove(&mut self, range: &Range<u64>) {
+        self.latest = None;
         for edge in [range.start, range.end] {
             if let Some((_, area)) =
                 self.by_start.range_mut(..edge).next_back().filter(|(_, area)| edge < area.end)
@@ -187,6 +199,7 @@ impl Areas {
 
     /// Adds an area in a free range.
     pub fn insert(&mut self, mut area: Area) {
+        self.latest = None;
         let gap = self.gap_at(area.start);
         self.gaps.set(gap.start, area.start - gap.start);
         self.gaps.set(area.end, gap.end - area.end);

@@ -27,8 +27,20 @@ impl Frame {
         Ok(Arc::new(Frame { kernel, start: kernel.allocate_frame(size)?, size }))
     }
 
+    /// A small frame that starts with `bytes`, and has zeros after them.
+    pub fn holding(kernel: &'static dyn Kernel, bytes: &[u8]) -> Result<Arc<Frame>, OutOfMemory> {
+        let size = PageSize::Small;
+        let make = if bytes.len() as u64 == size.bytes() { Frame::uncleared } else { Frame::zeroed };
+        make(kernel, size).inspect(|frame| frame.write(0, bytes))
+    }
+
+    /// The caller fills all of it at once.
+    fn uncleared(kernel: &'static dyn Kernel, size: PageSize) -> Result<Arc<Frame>, OutOfMemory> {
+        Ok(Arc::new(Frame { kernel, start: kernel.allocate_uncleared_frame(size)?, size }))
+    }
+
     pub fn duplicate(&self) -> Result<Arc<Frame>, OutOfMemory> {
-        let copy = Frame::zeroed(self.kernel, self.size)?;
+        let copy = Frame::uncleared(self.kernel, self.size)?;
         // SAFETY: both frames are live, distinct and of this size.
         unsafe { copy.start.copy_from_nonoverlapping(self.start, self.size.bytes() as usize) };
         Ok(copy)

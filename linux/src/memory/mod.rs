@@ -7,13 +7,15 @@
 
 mod areas;
 mod frame;
+mod resident;
 
-use alloc::{collections::BTreeMap, sync::Arc, vec::Vec};
+use alloc::{sync::Arc, vec::Vec};
 use core::{ops::Range, ptr::NonNull};
 
 pub use areas::{Area, Areas, Backing};
 pub use frame::Frame;
 use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
+use resident::{GROUP_BYTES, Resident};
 use spin::Mutex;
 
 use crate::{
@@ -31,9 +33,8 @@ pub const STACK_TOP: u64 = USER_END;
 /// Mappings go downwards from here, which leaves the stack room for its largest size and a gap.
 pub const MAPPINGS_TOP: u64 = (STACK_TOP - 2 * limits::STACK.1) & !(PageSize::Huge.bytes() - 1);
 pub const ANYWHERE: Range<u64> = LOWEST..MAPPINGS_TOP;
-/// Generous figures for the heap that the bookkeeping of one area, and of one page, takes.
+/// A generous figure for the heap that the bookkeeping of one area takes.
 const AREA_BYTES: u64 = 320;
-const PAGE_BYTES: u64 = 64;
 
 /// Small pages that a program may map although another part of the kernel owns them.
 ///
@@ -83,7 +84,7 @@ pub struct Space {
     map: Mutex<Map>,
 }
 
-type Frames = BTreeMap<u64, Arc<Frame>>;
+type Frames = Resident<Arc<Frame>>;
 
 #[derive(Clone, Default)]
 struct Map {
@@ -110,7 +111,7 @@ impl Space {
     pub fn fork(&self) -> Result<Space, OutOfMemory> {
         let child = Space::new(self.kernel)?;
         let map = self.map.lock();
-        self.afford(map.frames.len() as u64 * PAGE_BYTES + map.areas.len() as u64 * AREA_BYTES)?;
+        self.afford(map.frames.heap_bytes(USER_END) + map.areas.len() as u64 * AREA_BYTES)?;
         self.table.write_protect(0, USER_END);
         let mut copy = map.clone();
         for ring in map.areas.iter().filter(|area| matches!(area.backing, Backing::Foreign(_))) {
@@ -135,7 +136,7 @@ impl Space {
     /// The bytes of memory in use.
     pub fn resident(&self) -> u64 {
         let map = self.map.lock();
-        map.frames.len() as u64 * PAGE + map.large_bytes
+        map.frames.len() * PAGE + map.large_bytes
     }
 
     /// Adds an area and returns it as placed. Large pages are taken at once, so that a lack of them is an
@@ -152,7 +153,7 @@ impl Space {
         }
         let mut map = self.map.lock();
         require(map.areas.len() < limits::MAPPINGS, ENOMEM)?;
-        self.afford(AREA_BYTES)?;
+        self.afford(AREA_BYTES + large.len() as u64 * GROUP_BYTES)?;
         let asked = area.start..area.end;
         let possible = asked.start >= LOWEST && asked.end <= USER_END && asked.start.is_multiple_of(step);
         match place {
@@ -166,7 +167,9 @@ impl Space {
             Place::Replacing => self.remove(&mut map, &asked)?,
         }
         map.large_bytes += large.len() as u64 * (step - PAGE);
-        map.frames.extend((area.start..area.end).step_by(step as usize).zip(large));
+        for (page, frame) in (area.start..area.end).step_by(step as usize).zip(large) {
+            map.frames.insert(page, frame);
+        }
         map.areas.insert(area.clone());
         Ok(area)
     }
@@ -221,8 +224,9 @@ impl Space {
         let mut area = map.areas.at(old.start).filter(|area| old.end <= area.end).ok_or(EFAULT)?.clipped(old);
         require(area.page == PageSize::Small && !matches!(area.backing, Backing::Foreign(_)), EINVAL)?;
         map.areas.check_cut(old)?;
-        self.afford(AREA_BYTES)?;
         let fits = pages(old.start, length).is_some_and(|new| map.areas.is_free(&(old.end..new.end)));
+        let moved = if fits && target.is_none() { 0 } else { map.frames.heap_bytes(old.end - old.start) };
+        self.afford(AREA_BYTES + moved)?;
         let start = match target {
             Some(start) => {
                 let new = pages(start, length).filter(|new| new.end <= old.start || old.end <= new.start);
@@ -236,9 +240,7 @@ impl Space {
         self.drop_frames(&mut map, kept.end..old.end);
         if start != old.start {
             self.table.unmap(kept.start, kept.end);
-            while let Some((page, frame)) = { map.frames.extract_if(kept.clone(), |_, _| true).next() } {
-                map.frames.insert(page - old.start + start, frame);
-            }
+            map.frames.shift(kept, start);
         }
         map.areas.remove(old);
         (area.start, area.end) = (start, start + length);
@@ -284,7 +286,7 @@ impl Space {
     pub fn fault(&self, address: u64, access: Access) -> Result<(), Fault> {
         let mut guard = self.map.lock();
         let Map { areas, frames, large_bytes, .. } = &mut *guard;
-        let area = areas.at(address).ok_or(Fault::Unmapped)?;
+        let area = areas.at_again(address).ok_or(Fault::Unmapped)?;
         let needed = match access {
             Access::Read => PROT_READ | PROT_WRITE | PROT_EXEC,
             Access::Write => PROT_WRITE,
@@ -360,21 +362,19 @@ impl Space {
         page: u64,
         write: bool,
     ) -> Result<&'a Arc<Frame>, Fault> {
-        use alloc::collections::btree_map::Entry;
-        let frame = match (frames.entry(page), &area.backing) {
-            (Entry::Occupied(known), _) => known.into_mut(),
-            (Entry::Vacant(slot), Backing::File(node)) => {
-                self.afford(PAGE_BYTES)?;
+        let frame = frames.get_or_make(page, || match &area.backing {
+            Backing::File(node) => {
+                self.afford(GROUP_BYTES)?;
                 let index = (area.offset + (page - area.start)) / PAGE;
                 let mut data = node.data().map_err(|_| Fault::PastEndOfFile)?;
-                slot.insert(data.page(index, area.shared && area.may_write)?)
+                data.page(index, area.shared && area.may_write)
             }
-            (Entry::Vacant(slot), _) => {
+            _ => {
                 let frame = Frame::zeroed(self.kernel, area.page)?;
                 *large_bytes += area.page.bytes() - PAGE;
-                slot.insert(frame)
+                Ok(frame)
             }
-        };
+        })?;
         if write && !area.shared && Arc::strong_count(frame) > 1 {
             let copy = frame.duplicate()?;
             self.table.unmap(page, page + area.page.bytes());
@@ -399,9 +399,7 @@ impl Space {
     fn drop_frames(&self, map: &mut Map, range: Range<u64>) {
         if !range.is_empty() {
             self.table.unmap(range.start, range.end);
-            for (_, frame) in map.frames.extract_if(range, |_, _| true) {
-                map.large_bytes -= frame.size().bytes() - PAGE;
-            }
+            map.frames.remove(range, |_, frame| map.large_bytes -= frame.size().bytes() - PAGE);
         }
     }
 

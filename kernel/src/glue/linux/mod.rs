@@ -85,10 +85,11 @@ impl linux::kernel::Kernel for LinuxKernel {
     }
 
     fn allocate_frame(&self, size: PageSize) -> Result<NonNull<u8>, OutOfMemory> {
-        let count = size.bytes() / PAGE;
-        frames::allocate_zeroed(count, count)
-            .and_then(|frame| NonNull::new(mm::direct(frame)))
-            .ok_or(OutOfMemory)
+        frame_from(frames::allocate_zeroed, size)
+    }
+
+    fn allocate_uncleared_frame(&self, size: PageSize) -> Result<NonNull<u8>, OutOfMemory> {
+        frame_from(frames::allocate_charged, size)
     }
 
     #[allow(unsafe_code)]
@@ -104,6 +105,11 @@ impl linux::kernel::Kernel for LinuxKernel {
     fn new_thread(&self, thread: NewThread<'_>) -> Result<Arc<dyn Handle>, OutOfMemory> {
         Ok(Arc::new(thread::create(thread)?))
     }
+}
+
+fn frame_from(allocate: fn(u64, u64) -> Option<u64>, size: PageSize) -> Result<NonNull<u8>, OutOfMemory> {
+    let count = size.bytes() / PAGE;
+    allocate(count, count).and_then(|frame| NonNull::new(mm::direct(frame))).ok_or(OutOfMemory)
 }
 
 impl PageTable for Space {
