@@ -227,6 +227,11 @@ impl Pmu {
         if counter.armed { 1 } else { COUNTER_MASK + 1 - counter.value }
     }
 
+    /// Whether a counter that runs, in either ring, could overflow or write a record within this many of its events.
+    pub fn may_overflow_within(&self, events: u64) -> bool {
+        bits(self.running()).any(|index| self.headroom_of(index) <= events)
+    }
+
     /// The least number of further cycles that could overflow a counter or write a record, if an instruction
     /// takes a cycle or more.
     pub fn headroom(&self) -> u64 {

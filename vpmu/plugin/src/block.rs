@@ -90,12 +90,21 @@ impl Block {
     /// The description of this code. Generated code points at it, so it lives for ever, and is shared between
     /// the translations of the same code.
     pub fn of(address: u64, code: Vec<Encoding>, is_followed: bool) -> &'static Block {
-        type Known = HashMap<(u64, Vec<Encoding>, bool), &'static Block>;
-        static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
-        let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
-        known
-            .entry((address, code, is_followed))
-            .or_insert_with_key(|(_, code, _)| Box::leak(Box::new(describe(address, code, is_followed))))
+        type Known = (HashMap<u64, &'static Block>, InstructionInfoFactory);
+        static KNOWN: LazyLock<Mutex<Known>> =
+            LazyLock::new(|| Mutex::new((HashMap::new(), InstructionInfoFactory::new())));
+        let (known, factory) = &mut *KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_same = |block: &&Block| {
+            (block.address, block.ops.is_empty()) == (address, !is_followed)
+                && block.instructions.iter().map(|instruction| &instruction.encoding).eq(&code)
+        };
+        // Should two blocks have one digest, the later takes the other's place, and is only shared less.
+        let digest = digest(address, &code);
+        known.get(&digest).copied().filter(is_same).unwrap_or_else(|| {
+            let block = Box::leak(Box::new(describe(address, &code, is_followed, factory)));
+            known.insert(digest, block);
+            block
+        })
     }
 
     pub fn last(&self) -> &Instruction {
@@ -112,13 +121,25 @@ fn decoded((bytes, len): &Encoding, address: u64) -> iced_x86::Instruction {
     Decoder::with_ip(64, &bytes[..usize::from(*len)], address, DecoderOptions::NONE).decode()
 }
 
-fn describe(address: u64, code: &[Encoding], is_followed: bool) -> Block {
-    let mut factory = InstructionInfoFactory::new();
+/// Hashing the code in the standard way would take longer than decoding it.
+fn digest(address: u64, code: &[Encoding]) -> u64 {
+    let words = code.iter().flat_map(|(bytes, _)| [bytes.first_chunk(), bytes.last_chunk()]).flatten();
+    words.fold(address, |sum, word| {
+        (sum.rotate_left(23) ^ u64::from_le_bytes(*word)).wrapping_mul(0x9E37_79B9_7F4A_7C15)
+    })
+}
+
+fn describe(
+    address: u64,
+    code: &[Encoding],
+    is_followed: bool,
+    factory: &mut InstructionInfoFactory,
+) -> Block {
     let (mut instructions, mut ops) = (Vec::with_capacity(code.len()), Vec::new());
     let mut bytes = 0;
     for &encoding in code {
         let decoded = decoded(&encoding, address.wrapping_add(bytes));
-        ops.extend(is_followed.then(|| Op::new(&decoded, &mut factory)));
+        ops.extend(is_followed.then(|| Op::new(&decoded, factory)));
         let info = factory.info_options(&decoded, InstructionInfoOptions::NO_REGISTER_USAGE);
         let (loads, stores) = decode::accesses(&decoded, info);
         instructions.push(Instruction {

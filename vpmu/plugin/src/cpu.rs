@@ -21,11 +21,14 @@ use crate::guest::{self, Frame, Guest, Next};
 use crate::qemu::{self, CS, RAX, RIP};
 use crate::scoreboard::{self, ATTENTION, INSTRUCTION, Scoreboard};
 use crate::simulation::Simulation;
+use crate::soft_tlb;
 use crate::special::Emulation;
 use crate::watchpoints::LastAccess;
 
 /// The slots before a record of time from which blocks are seen one by one. Hardly any block takes as long.
 const APPROACH: u64 = 4096;
+/// More events than a counter sees between two turns of [`Cpu::tidy`].
+const FAR: u64 = 1 << 40;
 
 /// An NMI that a test has asked for.
 #[derive(Clone, Copy)]
@@ -45,6 +48,8 @@ pub struct Cpu {
     pub injection: Option<Injection>,
     /// The instructions that the model has been told of.
     pub retired: u64,
+    /// The value of `retired` from which [`Cpu::tidy`] has work.
+    tidy_at: u64,
     pub trace: bool,
     /// The value of `retired` from which the pending PMI may be taken.
     pmi_due: Option<u64>,
@@ -85,6 +90,7 @@ impl Cpu {
             branches,
             injection: None,
             retired: 0,
+            tidy_at: 0,
             trace: options.trace,
             pmi_due: None,
             faults: 0,
@@ -126,6 +132,21 @@ impl Cpu {
         let is_prompt = self.pmu.pmi_skid() == Some(0);
         self.plan(scoreboard, len as u64, true);
         (self.timed_out && is_prompt && self.pmu.pmi_skid() != Some(0)).then(|| RIP.get())
+    }
+
+    /// After [`Cpu::enter`]: does what is needed only now and then, and says whether that was now.
+    #[inline]
+    pub fn tidy(&mut self) -> bool {
+        let is_due = self.retired >= self.tidy_at;
+        if is_due {
+            self.tidy_at = soft_tlb::flush(self.retired);
+        }
+        is_due
+    }
+
+    /// Whether an NMI or a PEBS record may come due, short of billions of instructions or a write to an MSR.
+    pub fn may_interrupt(&self) -> bool {
+        self.injection.is_some() || self.pmu.pmi_pending() || self.pmu.may_overflow_within(FAR)
     }
 
     /// Before every block that is followed, after [`Cpu::enter`] if that was called. Returns whether to call it now.

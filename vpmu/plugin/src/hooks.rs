@@ -1,8 +1,8 @@
 //! Where QEMU calls the plugin: installation, the instrumentation of each block, and the callbacks.
 //!
-//! A run starts with the cheapest instrumentation. When the guest first asks for registers in PEBS records, for a
-//! kind of instruction, for a simulated event or for branch records, all code is translated again with the hooks that
-//! those need.
+//! A run starts with the cheapest instrumentation. When the guest first asks for samples, for registers in PEBS
+//! records, for a kind of instruction, for a simulated event or for branch records, all code is translated again with
+//! the hooks that those need.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
@@ -22,7 +22,7 @@ use crate::executed::{self, Translation};
 use crate::guest;
 use crate::icount_smp;
 use crate::qemu::*;
-use crate::scoreboard::{self, ATTENTION, INSIDE, Scoreboard};
+use crate::scoreboard::{self, ATTENTION, INSIDE, INSTRUCTION, Scoreboard};
 use crate::watchpoints::{self, WATCHED};
 
 struct Plugin {
@@ -40,7 +40,10 @@ const EXECUTED: &str = "executed=";
 const IRETQ: &[u8] = &[0x48, 0xcf];
 
 static PLUGIN: OnceLock<Plugin> = OnceLock::new();
-/// Every instruction can call the plugin, and not only the last of a block.
+/// The last instruction of a block can call the plugin, to raise an NMI. The branch round that call makes QEMU save
+/// every register, mostly between a comparison and its jump.
+static SAMPLED: AtomicBool = AtomicBool::new(false);
+/// So can every instruction.
 static STEPPED: AtomicBool = AtomicBool::new(false);
 /// Every block calls the plugin.
 static FOLLOWED: AtomicBool = AtomicBool::new(false);
@@ -89,7 +92,10 @@ unsafe extern "C" fn qemu_plugin_install(
     };
     let count = info.most_cpus as usize;
     let directory = (count > 1).then(|| Directory::new(count));
-    let cpus = (0..count).map(|index| Cpu::new(profile, index, &options, directory.clone()).into()).collect();
+    let cpus = Vec::from_iter((0..count).map(|index| Cpu::new(profile, index, &options, directory.clone())));
+    // Translating again ends a CPU's turn, which would change how several are interleaved.
+    SAMPLED.store(count > 1 || cpus.iter().any(Cpu::may_interrupt), Relaxed);
+    let cpus = cpus.into_iter().map(UnsafeCell::new).collect();
     // SAFETY: it takes any size.
     let scoreboards = unsafe { qemu_plugin_scoreboard_new(size_of::<Scoreboard>()) };
     if PLUGIN.set(Plugin { id, scoreboards, cpus }).is_err() {
@@ -117,10 +123,11 @@ extern "C" fn register(_: Data) {
 }
 
 /// Has all code translated again if the PMU needs more hooks. This CPU runs no further block before that.
-fn upgrade(pmu: &vpmu::Pmu) {
+fn upgrade(cpu: &Cpu) {
     let newly = |flag: &AtomicBool, needed: bool| needed && !flag.swap(true, Relaxed);
-    let simulated = pmu.needs_simulation();
-    if newly(&STEPPED, pmu.needs_stepping())
+    let (pmu, simulated) = (&cpu.pmu, cpu.pmu.needs_simulation());
+    if newly(&SAMPLED, cpu.may_interrupt())
+        | newly(&STEPPED, pmu.needs_stepping())
         | newly(&FOLLOWED, simulated || pmu.needs_kinds())
         | newly(&SIMULATED, simulated)
         | newly(&TRACED, pmu.records_branches())
@@ -150,13 +157,24 @@ extern "C" fn translate(handle: Handle, _: Data) {
     }
 }
 
+fn word(offset: usize) -> Word {
+    Word { scoreboard: plugin().scoreboards, offset }
+}
+
 /// # Safety
 /// The handles must be those of the block that is being translated.
 unsafe fn instrument(handle: Handle, handles: &[Handle], block: &'static Block) {
-    let word = |offset| Word { scoreboard: plugin().scoreboards, offset };
+    let translation = Translation::of(block);
+    if let (&[only], Kind::Repeat { paired: false }) = (handles, block.last().kind)
+        && block.ops.is_empty()
+        && translation.is_none()
+    {
+        // SAFETY: passed on to the caller.
+        return unsafe { instrument_rounds(handle, only, block) };
+    }
     let (counts, watch) = (word(offset_of!(Scoreboard, counts)), word(offset_of!(Scoreboard, watch)));
     let (stepped, followed) = (STEPPED.load(Relaxed), !block.ops.is_empty());
-    let simulated = followed && SIMULATED.load(Relaxed);
+    let (sampled, simulated) = (SAMPLED.load(Relaxed), followed && SIMULATED.load(Relaxed));
     let (len, last, data) = (handles.len(), block.last(), ptr::from_ref(block).cast());
     // Only a memory access makes QEMU leave a block without a trap.
     let may_abort = block.instructions[..len - 1].iter().any(|one| one.loads || one.stores);
@@ -191,7 +209,7 @@ unsafe fn instrument(handle: Handle, handles: &[Handle], block: &'static Block) 
             counts,
             block.instructions[0].ahead + inside,
         );
-        if let Some(translation) = Translation::of(block) {
+        if let Some(translation) = translation {
             qemu_plugin_register_vcpu_tb_exec_cb(
                 handle,
                 on_executed,
@@ -204,7 +222,7 @@ unsafe fn instrument(handle: Handle, handles: &[Handle], block: &'static Block) 
             let position = ptr::without_provenance(index);
             if index > 0 && block.instructions[index - 1].kind.has_aftermath() {
                 qemu_plugin_register_vcpu_insn_exec_cb(handle, on_step, REGISTERS, position);
-            } else if index > 0 && (stepped || index == len - 1) {
+            } else if index > 0 && (stepped || sampled && index == len - 1) {
                 qemu_plugin_register_vcpu_insn_exec_cond_cb(
                     handle, on_step, REGISTERS, NOT_EQUAL, watch, 0, position,
                 );
@@ -241,6 +259,39 @@ unsafe fn instrument(handle: Handle, handles: &[Handle], block: &'static Block) 
                 qemu_plugin_register_vcpu_insn_exec_cb(handle, on_debug_address, REGISTERS, source);
             }
         }
+    }
+}
+
+/// For a block that is one repeated string instruction, which under `-icount` is entered once for each element. A round
+/// that follows another, with nothing due, leaves the instruction counted as it is, and makes no call.
+///
+/// # Safety
+/// The handles must be those of the block that is being translated, and of its instruction.
+unsafe fn instrument_rounds(handle: Handle, only: Handle, block: &'static Block) {
+    let [counts, latest, bias] =
+        [offset_of!(Scoreboard, counts), offset_of!(Scoreboard, block), offset_of!(Scoreboard, bias)]
+            .map(word);
+    let (instruction, data) = (block.last(), ptr::from_ref(block).cast());
+    let element = INSTRUCTION
+        + scoreboard::LOAD * u64::from(instruction.loads)
+        + scoreboard::STORE * u64::from(instruction.stores);
+    let direction = if instruction.stores { WRITES } else { READS };
+    // SAFETY: the caller vouches for the handles, and `on_round` gets a block. Once it has run, `latest` is that block.
+    unsafe {
+        let due = ATTENTION + scoreboard::threshold(1);
+        qemu_plugin_register_vcpu_tb_exec_cond_cb(handle, on_round, REGISTERS, AT_LEAST, counts, due, data);
+        qemu_plugin_register_vcpu_tb_exec_cond_cb(
+            handle,
+            on_round,
+            REGISTERS,
+            NOT_EQUAL,
+            latest,
+            data as u64,
+            data,
+        );
+        // An element uses up the allowance of an instruction, as in `Scoreboard::spend`.
+        qemu_plugin_register_vcpu_mem_inline_per_vcpu(only, direction, ADD, counts, element);
+        qemu_plugin_register_vcpu_mem_inline_per_vcpu(only, direction, ADD, bias, 1);
     }
 }
 
@@ -318,6 +369,19 @@ extern "C" fn on_entry(index: c_uint, block: Data) {
         // SAFETY: nothing on the stack has a destructor. Between blocks QEMU's flags are up to date.
         unsafe { qemu_plugin_set_pc(address) }
     }
+    if cpu(index).tidy() {
+        upgrade(cpu(index));
+    }
+}
+
+/// Does what generated code does on entering any other block.
+extern "C" fn on_round(index: c_uint, block: Data) {
+    if scoreboard(index).counts >= scoreboard::threshold(1) {
+        on_entry(index, block);
+    }
+    let scoreboard = scoreboard(index);
+    scoreboard.block = Some(given(block));
+    scoreboard.counts += INSTRUCTION + ATTENTION;
 }
 
 extern "C" fn on_executed(index: c_uint, translation: Data) {
@@ -337,7 +401,7 @@ extern "C" fn on_step(index: c_uint, position: Data) {
 extern "C" fn on_special(index: c_uint, position: Data) {
     let cpu = cpu(index);
     cpu.special(scoreboard(index), position.addr());
-    upgrade(&cpu.pmu);
+    upgrade(cpu);
 }
 
 extern "C" fn on_trap(index: c_uint, kind: c_int, from: u64, _: u64, _: Data) {

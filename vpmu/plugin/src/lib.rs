@@ -17,6 +17,7 @@ mod page_sizes;
 mod qemu;
 mod scoreboard;
 mod simulation;
+mod soft_tlb;
 mod spaces;
 mod special;
 mod timer;

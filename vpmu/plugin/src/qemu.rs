@@ -82,6 +82,7 @@ unsafe extern "C" {
     pub fn qemu_plugin_register_vcpu_insn_exec_cond_cb(instruction: Handle, call: CpuCallback, flags: c_int, condition: c_int, word: Word, value: u64, data: Data);
     pub fn qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(instruction: Handle, operation: c_int, word: Word, value: u64);
     pub fn qemu_plugin_register_vcpu_mem_cb(instruction: Handle, call: MemoryCallback, flags: c_int, direction: c_int, data: Data);
+    pub fn qemu_plugin_register_vcpu_mem_inline_per_vcpu(instruction: Handle, direction: c_int, operation: c_int, word: Word, value: u64);
     pub safe fn qemu_plugin_mem_size_shift(info: u32) -> c_uint;
 
     /// Leaves by `longjmp`.

@@ -1,4 +1,4 @@
-//! The three words per CPU that generated code reads and writes.
+//! The few words per CPU that generated code reads and writes.
 //!
 //! One addition counts a whole block, because the four exact events share a word. One comparison then says
 //! whether the plugin must be called, because instructions are the word's top field and start from a bias that
@@ -34,7 +34,8 @@ pub struct Scoreboard {
     pub block: Option<&'static Block>,
     /// Not zero while something may be due within the current block.
     pub watch: u64,
-    bias: u64,
+    /// What the instructions in `counts` started from.
+    pub bias: u64,
     /// Keeps other CPUs' words out of this cache line.
     _apart: [u64; 12],
 }
