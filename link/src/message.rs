@@ -142,6 +142,15 @@ pub fn encode(message: &impl Serialize, data: &[u8], out: &mut Vec<u8>) {
     header[4..].copy_from_slice(&checksum(body));
 }
 
+/// Adds `bytes` to `out`, by plain moves. The machine's `memcpy` is a string instruction, which under QEMU's `-icount`
+/// takes the host many times as long.
+pub fn append(out: &mut Vec<u8>, bytes: &[u8]) {
+    let (lines, rest) = bytes.as_chunks::<64>();
+    out.reserve(bytes.len());
+    lines.iter().for_each(|line| out.extend_from_slice(line));
+    out.extend_from_slice(rest);
+}
+
 /// Cuts a stream into messages, however it was split on the way.
 #[derive(Debug, Default)]
 pub struct Decoder {
@@ -153,7 +162,12 @@ impl Decoder {
     /// Adds the next bytes of the stream.
     pub fn feed(&mut self, bytes: &[u8]) {
         self.buffer.drain(..core::mem::take(&mut self.consumed));
-        self.buffer.extend_from_slice(bytes);
+        append(&mut self.buffer, bytes);
+    }
+
+    /// At least how many more bytes it takes to complete the message that has begun to come.
+    pub fn lacking(&self) -> usize {
+        (HEADER + self.awaited()).saturating_sub(self.buffer.len() - self.consumed)
     }
 
     /// The length of the message that has begun to come, or 0.

@@ -87,6 +87,14 @@ pub enum Node {
 pub trait Port: Send + Sync {
     /// Takes bytes that have arrived, and says how many. A bulk device is given several pages.
     fn read(&self, buffer: &mut [u8]) -> usize;
+    /// Shows `take` bytes that have arrived, and says whether there were any. If not, a bulk device may put off
+    /// its next wake-up until the `lacking` bytes that are known to follow have come.
+    fn lend_input(&self, lacking: usize, take: &mut dyn FnMut(&[u8])) -> bool {
+        let (mut buffer, _) = (alloc::vec![0; 16 << 10], lacking);
+        let length = self.read(&mut buffer);
+        take(&buffer[..length]);
+        length > 0
+    }
     /// Accepts what it has room for, and says how much. A bulk device accepts everything, and is
     /// given only heap memory, so it need not copy.
     fn write(&self, bytes: &[u8]) -> usize;

@@ -130,7 +130,9 @@ impl Session {
             self.keys_ended = bytes.is_empty();
         } else {
             self.channel.update(|state| {
-                state.input.extend(bytes);
+                let mut input = Vec::from(core::mem::take(&mut state.input));
+                link::message::append(&mut input, bytes);
+                state.input = input.into();
                 (state.input_ended, state.input_wanted) = (bytes.is_empty(), false);
             });
         }

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::fs::FallocateFlags;
 use rustix::process::{Resource, getrlimit};
@@ -35,7 +35,7 @@ impl Read for Tail {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         const STEP: u64 = 1 << 20;
         let limit = buffer.len().min(STEP as usize);
-        let mut pause = Duration::from_micros(100);
+        let asked = Instant::now();
         loop {
             // Asked before the read, so that the writer's last bytes are not missed.
             let gone = self.gone.load(Ordering::Acquire) || limit_reached(&self.file).is_some();
@@ -53,8 +53,8 @@ impl Read for Tail {
                 }
                 return Ok(length);
             }
-            thread::sleep(pause);
-            pause = (pause * 2).min(Duration::from_millis(8));
+            // The machine may be waiting for an answer, so this is never late by more than a small part of its wait.
+            thread::sleep((asked.elapsed() / 8).clamp(Duration::from_micros(50), Duration::from_millis(8)));
         }
     }
 }

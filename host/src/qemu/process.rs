@@ -63,6 +63,8 @@ pub struct StreamPaths {
 impl Streams {
     pub fn new() -> io::Result<(Self, StreamPaths)> {
         let streams = Self { link_out: unnamed_file("link")?, link_in: io::pipe()?, log: io::pipe()? };
+        // A chunk and its header then fit at once. It only saves time, so a refusal does not matter.
+        let _ = rustix::pipe::fcntl_setpipe_size(&streams.link_in.1, 2 * link::message::CHUNK);
         let paths = StreamPaths {
             link_out: lend(&streams.link_out)?,
             link_in: lend(&streams.link_in.0)?,
