@@ -5,7 +5,8 @@ use std::fs;
 use bareperf_tests::{bareperf, bareperf_path, busybox, callgrind, compile, scratch};
 
 use crate::Report;
-use crate::host::{QUERY, timed};
+use crate::host::QUERY;
+use crate::timing::timed;
 
 const RUNS: usize = 3;
 
@@ -22,8 +23,8 @@ pub fn compare(report: &mut Report) {
         let (ours, theirs) = (callgrind::ours(&stat()), callgrind::run(program, folder.path()));
         let mut seconds = [f64::MAX; 2];
         for _ in 0..RUNS {
-            seconds[0] = seconds[0].min(timed(|| _ = stat()).0);
-            seconds[1] = seconds[1].min(timed(|| _ = callgrind::run(program, folder.path())).0);
+            seconds[0] = seconds[0].min(timed(|| _ = stat()).cpu);
+            seconds[1] = seconds[1].min(timed(|| _ = callgrind::run(program, folder.path())).cpu);
         }
         let busy = callgrind::busy(&ours, &theirs);
         let apart: Vec<_> =

@@ -1,4 +1,4 @@
-//! The parts that time the host. They use CPU time, which other work on the machine disturbs least.
+//! The parts that time whole commands on the host.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -10,24 +10,10 @@ use bareperf_tests::{Run, bareperf, bareperf_path, busybox, checkout, qemu, scra
 use vpmu::Profile;
 
 use crate::Report;
+use crate::timing::{Time, cells, median, paired, timed};
 
 pub const QUERY: &str = "with recursive n(i) as (select 1 union all select i + 1 from n where i < 150000) \
     select count(distinct i * 7919 % 10007) from n";
-
-/// The seconds of user and of system time of all the processes that this one has waited for.
-pub fn children() -> [f64; 2] {
-    let status = fs::read_to_string("/proc/self/stat").unwrap();
-    let after_name = Vec::from_iter(status.rsplit_once(") ").unwrap().1.split(' '));
-    [13, 14].map(|field| after_name[field].parse::<f64>().unwrap() / 100.0)
-}
-
-/// The CPU and elapsed seconds of a run, with the processes that it waited for.
-pub fn timed(run: impl Fn()) -> (f64, f64) {
-    let cpu = || children().iter().sum::<f64>();
-    let (before, start) = (cpu(), Instant::now());
-    run();
-    (cpu() - before, start.elapsed().as_secs_f64())
-}
 
 /// The same QEMU, which drops `-plugin` and its value from its arguments.
 fn qemu_without_plugin(folder: &Path) -> PathBuf {
@@ -48,6 +34,14 @@ fn qemu_without_plugin(folder: &Path) -> PathBuf {
 }
 
 pub fn emulator(report: &mut Report) {
+    /// Each with its bound.
+    const COMMANDS: [(&str, f64); 5] = [
+        ("stat -e instructions,branches", 2.0),
+        ("record -e instructions -c 100003", 2.0),
+        ("record -e instructions:pp -c 100003", 2.0),
+        ("stat -e cycles,cache-misses,branch-misses", 8.0),
+        ("record -d -e mem-loads:pp -c 10007", 8.0),
+    ];
     let folder = scratch();
     let bare = qemu_without_plugin(folder.path());
     fs::copy(busybox(), folder.path().join("input")).unwrap();
@@ -62,75 +56,91 @@ pub fn emulator(report: &mut Report) {
         "In elapsed time",
     ]);
     for program in [&["gzip", "-c", "input"], &["sqlite3", ":memory:", QUERY]] {
-        let time = |machine: &dyn Fn() -> Run, command: &str| {
-            timed(|| {
-                _ = machine().words(command).arg("--").args(program).dir(folder.path()).deadline(900).ok()
-            })
+        let time = |machine: Run, command: &str| {
+            timed(|| _ = machine.words(command).arg("--").args(program).dir(&folder).deadline(900).ok())
         };
-        let (base, base_elapsed) = time(&|| bareperf("--cpu icelake --qemu").arg(&bare), "run");
-        for (command, most) in [
-            ("stat -e instructions,branches", 2.0),
-            ("record -e instructions -c 100003", 2.0),
-            ("record -e instructions:pp -c 100003", 2.0),
-            ("stat -e cycles,cache-misses,branch-misses", 8.0),
-            ("record -d -e mem-loads:pp -c 10007", 8.0),
-        ] {
-            let (seconds, elapsed) = time(&|| bareperf("--cpu icelake"), command);
-            let figures = [
-                format!("{seconds:.1}"),
-                format!("{base:.1}"),
-                format!("{:.2}", seconds / base),
-                most.to_string(),
-                format!("{:.2}", elapsed / base_elapsed),
-            ];
-            report.row(
-                &[&[format!("`{}`", program[0]), format!("`{command}`")], &figures[..]].concat(),
-                seconds <= base * most,
-            );
+        // The commands of a round share its run without the plugin.
+        let rounds = [(); 3].map(|()| {
+            let base = time(bareperf("--qemu").arg(&bare), "run");
+            COMMANDS.map(|(command, _)| [time(bareperf(""), command), base])
+        });
+        for (index, (command, most)) in COMMANDS.into_iter().enumerate() {
+            let pairs = rounds.map(|round| round[index]);
+            let cpu = median(pairs, |time| time.cpu).map(|time| time.cpu);
+            let [with, without] = median(pairs, |time| time.elapsed).map(|time| time.elapsed);
+            let names = [format!("`{}`", program[0]), format!("`{command}`")];
+            let rest = [most.to_string(), format!("{:.2}", with / without)];
+            report.row(&[&names[..], &cells(cpu, 2), &rest].concat(), cpu[0] <= cpu[1] * most);
         }
     }
 }
 
 pub fn whole_runs(report: &mut Report) {
-    let (busybox, folder) = (busybox(), scratch());
-    let ours = |words: &str, file: &Path| {
-        timed(|| {
-            _ = bareperf("--cpu icelake stat -e instructions:u --").arg(&busybox).words(words).arg(file).ok()
-        })
-    };
-    let small = checkout().join("Cargo.toml");
-    let linux = Linux::new(Profile::Icelake).with_perf().program(&small);
-    let cachegrind = || {
-        Run::new("valgrind")
-            .arg("--tool=cachegrind")
-            .arg("--cache-sim=no")
-            .arg(&busybox)
-            .words("gzip -c")
-            .arg(&busybox)
-            .dir(&folder)
-            .ok();
-    };
+    let folder = scratch();
     bareperf_path();
-    Linux::prepare();
-    report.table(&["Counting the instructions of", "With", "CPU seconds", "Elapsed seconds"]);
-    for (job, tool, (cpu, elapsed)) in [
-        ("`busybox sha256sum` on a small file", "`bareperf stat`", ours("sha256sum", &small)),
-        (
-            "",
-            "Linux booted for `perf stat`",
-            timed(|| _ = linux.run("perf stat -e instructions:u sha256sum /bin/Cargo.toml")),
-        ),
-        ("`busybox gzip` on 2 MB", "`bareperf stat`", ours("gzip -c", &busybox)),
-        ("", "`valgrind --tool=cachegrind --cache-sim=no`", timed(cachegrind)),
-    ] {
-        report.row(&[job.into(), tool.into(), format!("{cpu:.1}"), format!("{elapsed:.1}")], true);
-    }
+    beside_others(report, folder.path());
+    piped(report, folder.path());
+    long_recording(report, folder.path());
+}
 
+/// The elapsed seconds of a pair and their ratio, then the same for its CPU seconds.
+fn both_times(times: [Time; 2]) -> Vec<String> {
+    [cells(times.map(|time| time.elapsed), 2), cells(times.map(|time| time.cpu), 2)].concat()
+}
+
+fn counting(folder: &Path) -> Run {
+    bareperf("stat -e instructions:u --").dir(folder)
+}
+
+fn beside_others(report: &mut Report, folder: &Path) {
+    let (busybox, small) = (busybox(), checkout().join("Cargo.toml"));
+    let binary = fs::read(&busybox).unwrap();
+    fs::write(folder.join("whole"), &binary).unwrap();
+    fs::write(folder.join("part"), &binary[..1_000_000]).unwrap();
+    let linux = Linux::new(Profile::Icelake).with_perf().program(&small);
+    Linux::prepare();
+    let headings = ["Seconds", "Its", "Ratio", "CPU seconds", "Its", "Ratio"];
+    report.table(&[&["Counting the instructions of", "Beside"], &headings[..]].concat());
+    let mut row = |job: &str, other: &str, times| {
+        report.row(&[vec![job.into(), other.into()], both_times(times)].concat(), true);
+    };
+    for (job, words) in [
+        ("`gzip` on 2 MB", &["gzip", "-c", "whole"][..]),
+        ("`sqlite3` on its query", &["sqlite3", ":memory:", QUERY]),
+        ("`xz` on 1 MB", &["xz", "-c", "part"]),
+    ] {
+        let cachegrind = "--tool=cachegrind --cache-sim=no --cachegrind-out-file=/dev/null";
+        let run = |tool: Run| _ = tool.args(words).env("LC_ALL", "C").dir(folder).ok();
+        let times = paired(5, [&|| run(counting(folder)), &|| run(Run::new("valgrind").words(cachegrind))]);
+        row(job, "cachegrind", times);
+    }
+    let ours = || _ = counting(folder).arg(&busybox).arg("sha256sum").arg(&small).ok();
+    let theirs = || _ = linux.run("perf stat -e instructions:u sha256sum /bin/Cargo.toml");
+    row("`busybox sha256sum` on a small file", "Linux, booted for `perf stat`", paired(3, [&ours, &theirs]));
+}
+
+/// `wc -l` does next to nothing with its input, so no program is slowed more by a pipe.
+fn piped(report: &mut Report, folder: &Path) {
+    const MOST: f64 = 1.5;
+    let input = fs::read(busybox()).unwrap().repeat(16);
+    fs::write(folder.join("lines"), &input).unwrap();
+    let headings = ["Seconds from a pipe", "From a file", "Ratio", "CPU seconds", "From a file", "Ratio"];
+    report.table(&[&["Counting the instructions of"], &headings[..], &["At most"]].concat());
+    let lines = input.iter().filter(|&&byte| byte == b'\n').count().to_string();
+    let run = |run: Run| assert_eq!(run.ok().text().split_whitespace().next(), Some(&*lines));
+    let from_pipe = || run(counting(folder).words("wc -l").stdin(&*input));
+    let times = paired(5, [&from_pipe, &|| run(counting(folder).words("wc -l lines"))]);
+    let job = format!("`wc -l` on {} MB", input.len() / 1_000_000);
+    let holds = times[0].elapsed <= MOST * times[1].elapsed;
+    report.row(&[vec![job], both_times(times), vec![MOST.to_string()]].concat(), holds);
+}
+
+fn long_recording(report: &mut Report, folder: &Path) {
     report.table(&["Samples recorded", "perf.data, MB", "Peak memory of `bareperf`, MB", "Of QEMU, MB"]);
     let mut shorter = None;
     for samples in [100_000, 1_000_000] {
-        let peaks = recording(samples, folder.path());
-        let bytes = fs::metadata(folder.path().join("perf.data")).unwrap().len();
+        let peaks = recording(samples, folder);
+        let bytes = fs::metadata(folder.join("perf.data")).unwrap().len();
         assert!(bytes >= samples * 32, "{bytes} bytes cannot hold {samples} samples");
         let [file, own, emulator] =
             [bytes as f64 / 1e6, peaks[0], peaks[1]].map(|megabytes| format!("{megabytes:.0}"));

@@ -6,6 +6,7 @@ mod costs;
 mod functions;
 mod host;
 mod simulation;
+mod timing;
 
 use std::process::ExitCode;
 
@@ -17,7 +18,7 @@ With no PART, all of these:
   accuracy       the error of multiplexed counts, on both kernels
   emulator       how much the virtual PMU slows QEMU down
   functions      stat --by-function beside callgrind
-  host           whole runs beside Linux and cachegrind, and the memory of a long recording
+  host           whole runs beside Linux and cachegrind, piped input, and the memory of a long recording
   pairs [FILE.c...]  what a faster way gains in simulated cycles and on the host: ours, and those of each file
   programs       simulated cycles of real programs beside their time on the host
   sharing        two threads on one line beside padded ones

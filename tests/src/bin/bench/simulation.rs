@@ -8,7 +8,8 @@ use std::time::Instant;
 use bareperf_tests::{Run, bareperf, bareperf_path, busybox, compile, scratch, skip};
 
 use crate::Report;
-use crate::host::{QUERY, children, timed};
+use crate::host::QUERY;
+use crate::timing::{cells, children, paired};
 
 /// From this gain on the host, the model must show one.
 const CLEAR_GAIN: f64 = 1.5;
@@ -163,21 +164,13 @@ pub fn speed(report: &mut Report) {
     ]);
     for (_, words) in inputs(folder.path()) {
         let cachegrind = "--tool=cachegrind --cache-sim=yes --branch-sim=yes --cachegrind-out-file=/dev/null";
-        let tools: [&dyn Fn() -> Run; 2] =
-            [&|| bareperf("stat --"), &|| Run::new("valgrind").words(cachegrind)];
-        let run = |tool: &dyn Fn() -> Run| {
-            timed(|| _ = tool().args(words).env("LC_ALL", "C").dir(&folder).deadline(900).ok())
-        };
-        // Of three pairs of runs, the one with the median ratio.
-        let mut pairs = [(); 3].map(|()| tools.map(run));
-        let ratio = |[ours, theirs]: &[(f64, f64); 2]| ours.1 / theirs.1;
-        pairs.sort_by(|one, other| ratio(one).total_cmp(&ratio(other)));
-        let times = pairs[1];
-        let (cpu, elapsed) = (times.map(|time| time.0), times.map(|time| time.1));
-        let cells =
-            |[ours, theirs]: [f64; 2]| [ours, theirs, ours / theirs].map(|figure| format!("{figure:.1}"));
+        let run = |tool: Run| _ = tool.args(words).env("LC_ALL", "C").dir(&folder).deadline(900).ok();
+        let times =
+            paired(3, [&|| run(bareperf("stat --")), &|| run(Run::new("valgrind").words(cachegrind))]);
+        let (cpu, elapsed) = (times.map(|time| time.cpu), times.map(|time| time.elapsed));
         report.row(
-            &[&[format!("`{}`", words[0])], &cells(elapsed)[..], &[MOST.to_string()], &cells(cpu)].concat(),
+            &[&[format!("`{}`", words[0])], &cells(elapsed, 1)[..], &[MOST.to_string()], &cells(cpu, 1)]
+                .concat(),
             elapsed[0] <= MOST * elapsed[1],
         );
     }
