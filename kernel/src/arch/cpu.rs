@@ -222,3 +222,8 @@ impl Topology {
         }
     }
 }
+
+/// Whether a hypervisor or an emulator runs this machine, and says so.
+pub fn in_guest() -> bool {
+    raw_cpuid::CpuId::new().get_feature_info().is_some_and(|features| features.has_hypervisor())
+}

@@ -9,7 +9,6 @@ use devices::iommu::Iommu;
 use devices::pci::Xhci;
 use devices::results::{self, Identity, Kind};
 use devices::usb::{self, Controller, Store, Usb};
-use raw_cpuid::CpuId;
 
 use crate::arch::context::OutsideNmi;
 use crate::arch::{paging, time};
@@ -202,8 +201,7 @@ impl shell::Results for Results {
 
     /// Nobody can plug a stick into a virtual machine that runs unattended.
     fn patience_ns(&self) -> Option<u64> {
-        let in_guest = CpuId::new().get_feature_info().is_some_and(|features| features.has_hypervisor());
-        in_guest.then_some(60 * time::SECOND)
+        crate::arch::cpu::in_guest().then_some(60 * time::SECOND)
     }
 }
 

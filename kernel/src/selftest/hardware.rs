@@ -11,7 +11,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use perf::Target;
 use perf::abi::{Attr, AttrFlags, SampleType, reg};
-use raw_cpuid::{CpuId, CpuIdResult, cpuid};
+use raw_cpuid::{CpuIdResult, cpuid};
 use x86_pmu::Pebs;
 
 pub const TESTS: &[Test] = &[Test { name: console::HARDWARE_TEST, by_default: false, run: describe }];
@@ -46,8 +46,9 @@ fn leaves(context: &mut Context) {
     const WITH_SUBLEAVES: [u32; 11] =
         [4, 7, 0xb, 0xd, 0x14, 0x18, 0x1f, 0x23, 0x24, 0x8000_001d, 0x8000_0026];
     const MOST_LEAVES: u32 = 0x40;
-    let in_guest = CpuId::new().get_feature_info().is_some_and(|features| features.has_hypervisor());
-    for first in [0].into_iter().chain(in_guest.then_some(0x4000_0000)).chain([0x8000_0000]) {
+    for first in
+        [0].into_iter().chain(crate::arch::cpu::in_guest().then_some(0x4000_0000)).chain([0x8000_0000])
+    {
         for leaf in first..=cpuid!(first, 0).eax.clamp(first, first + MOST_LEAVES) {
             for subleaf in 0..if WITH_SUBLEAVES.contains(&leaf) { 8u32 } else { 1 } {
                 let CpuIdResult { eax, ebx, ecx, edx } = cpuid!(leaf, subleaf);

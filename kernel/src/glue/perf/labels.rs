@@ -1,6 +1,7 @@
 //! What the virtual PMU says about itself. This is for labels and for the list of events; the
 //! driver never asks.
 
+use crate::arch::cpu;
 use alloc::string::String;
 use perf::Fidelity;
 use raw_cpuid::{CpuId, CpuIdResult, Hypervisor, cpuid};
@@ -22,8 +23,7 @@ fn text(CpuIdResult { eax, ebx, ecx, edx }: CpuIdResult) -> [u8; 16] {
 pub fn virtual_profile() -> Option<&'static str> {
     static PROFILE: Once<Option<String>> = Once::new();
     let read = || {
-        let in_guest = CpuId::new().get_feature_info().is_some_and(|features| features.has_hypervisor());
-        let is_ours = in_guest && text(cpuid!(SIGNATURE_LEAF, 0)).ends_with(b"bareperfvPMU");
+        let is_ours = cpu::in_guest() && text(cpuid!(SIGNATURE_LEAF, 0)).ends_with(b"bareperfvPMU");
         is_ours.then(|| String::from_utf8_lossy(&text(cpuid!(NAME_LEAF, 0))).trim_end_matches('\0').into())
     };
     PROFILE.call_once(read).as_deref()
