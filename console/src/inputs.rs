@@ -1,11 +1,16 @@
 //! Keeps a result from replacing a file that its command reads.
 
-use alloc::string::String;
+use alloc::{format, string::String};
 
 use crate::command::Command;
 use crate::error::Error;
 use crate::io::Files;
 use crate::job::Job;
+
+/// `path` as seen from the absolute `directory`.
+pub fn absolute_path(directory: &str, path: &str) -> String {
+    if path.starts_with('/') { path.into() } else { format!("{}/{path}", directory.trim_end_matches('/')) }
+}
 
 /// An absolute path without `.`, `..`, or doubled or trailing slashes. The root is empty.
 pub fn plain_path(path: &str) -> String {

@@ -268,11 +268,7 @@ impl<'a> Job<'a> {
     }
 
     pub fn absolute(&self, path: &str) -> String {
-        if path.starts_with('/') {
-            path.into()
-        } else {
-            format!("{}/{path}", self.io.directory().trim_end_matches('/'))
-        }
+        crate::absolute_path(self.io.directory(), path)
     }
 }
 

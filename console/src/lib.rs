@@ -37,7 +37,7 @@ use alloc::sync::Arc;
 pub use command::{AnyCommand, Micro, SelftestReport, Snippet};
 pub use command::{COMMANDS, Command, CommandSpec, Given, OptionSpec, ParseError, Scanned, Value, help};
 pub use command::{Format, Record, Report, Stat, Trace};
-pub use inputs::plain_path;
+pub use inputs::{absolute_path, plain_path};
 pub use io::{File, Files, Io, IoError, OutputFile, Stream};
 pub use list::event_names;
 pub use machine::{

@@ -8,8 +8,8 @@ use crate::channel::{Channel, Route};
 use crate::job::Job;
 use crate::platform::Node;
 use crate::wanted::{Found, Walk};
-use alloc::{borrow::Cow, format, string::String, sync::Arc, vec, vec::Vec};
-use console::{Exit, Io, IoError, Machine, OutputFile, plain_path};
+use alloc::{borrow::Cow, string::String, sync::Arc, vec, vec::Vec};
+use console::{Exit, Io, IoError, Machine, OutputFile, absolute_path, plain_path};
 use core::task::{Poll, Waker, ready};
 use link::bundle::Entry;
 use link::message::{CHUNK, ExtraToHost, ToHost};
@@ -35,14 +35,6 @@ pub fn reserve(channel: &Channel, length: usize) -> Result<Vec<u8>, IoError> {
 fn copy(channel: &Channel, pieces: &[Vec<u8>]) -> Result<Vec<Vec<u8>>, IoError> {
     let fits = 2 * pieces.len() * CHUNK + ENDING <= channel.kernel.spare_memory();
     fits.then(|| pieces.into()).ok_or(IoError::Full)
-}
-
-fn absolute(job: &Job, path: &str) -> String {
-    if path.starts_with('/') {
-        path.into()
-    } else {
-        format!("{}/{path}", job.directory().trim_end_matches('/'))
-    }
 }
 
 /// A file under way to the host.
@@ -97,7 +89,8 @@ pub struct ResultFile {
 
 impl ResultFile {
     pub fn create(job: &Job, name: &str) -> Result<Self, IoError> {
-        let (channel, orders, path) = (job.channel.clone(), &job.orders, absolute(job, name));
+        let (channel, orders, path) =
+            (job.channel.clone(), &job.orders, absolute_path(job.directory(), name));
         let is_null = path == "/dev/null";
         let send = !is_null && channel.is_hosted() && orders.outputs.iter().any(|output| output == name);
         let is_last = orders.script.is_empty() && !orders.command.is_empty() && orders.get.is_empty();
@@ -110,7 +103,9 @@ impl ResultFile {
             return Err(IoError::Other("it is not a regular file".into()));
         }
         let is_fetched = |get: &String| {
-            let rest = path.strip_prefix(absolute(job, get).trim_end_matches("/.").trim_end_matches('/'));
+            let rest = path.strip_prefix(
+                absolute_path(job.directory(), get).trim_end_matches("/.").trim_end_matches('/'),
+            );
             rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
         };
         if channel.is_hosted() && !(is_null || send || orders.get.iter().any(is_fetched)) {
@@ -218,7 +213,9 @@ impl OutputFile for ResultFile {
 pub fn send_wanted(machine: &mut dyn Machine, job: Arc<Job>) -> Exit {
     let mut status = 0;
     for name in &job.orders.get {
-        for Found { path, below, file } in Walk::new(&*job.channel.kernel, &absolute(&job, name)) {
+        for Found { path, below, file } in
+            Walk::new(&*job.channel.kernel, &absolute_path(job.directory(), name))
+        {
             if job.channel.lock().appended.contains(&plain_path(&path)) {
                 continue;
             }

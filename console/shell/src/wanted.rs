@@ -2,7 +2,7 @@
 
 use crate::platform::{Kernel, Node, Results};
 use alloc::{collections::BTreeMap, format, string::String, vec, vec::Vec};
-use console::{IoError, plain_path};
+use console::{IoError, absolute_path, plain_path};
 use link::bundle::{self, Bundle, Kind};
 use link::message::CHUNK;
 use link::results::WITH_FOLDERS;
@@ -86,10 +86,7 @@ fn under<'a>(path: &'a str, folder: &str) -> Option<&'a str> {
 impl Wanted {
     pub fn new(bundle: &Bundle) -> Self {
         let directory = plain_path(&bundle.manifest.cwd);
-        let absolute = |name: &String| match name.starts_with('/') {
-            true => plain_path(name),
-            false => plain_path(&format!("{directory}/{name}")),
-        };
+        let absolute = |name: &String| plain_path(&absolute_path(&directory, name));
         let roots = bundle.manifest.get.iter().map(absolute).collect();
         let mut wanted = Self { roots, directory, known: BTreeMap::new() };
         for (entry, contents) in bundle.entries().filter(|(entry, _)| matches!(entry.kind, Kind::File { .. }))
