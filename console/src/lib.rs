@@ -67,6 +67,7 @@ pub enum Exit {
 pub fn execute_any(command: &AnyCommand, machine: &mut dyn Machine, io: Arc<dyn Io>) -> Exit {
     match command {
         AnyCommand::Basic(command) => execute(command, machine, io),
+        AnyCommand::Forced(exit) => *exit,
         AnyCommand::Micro(options) => {
             let job = &mut job::Job::new(machine, io);
             name_pmu(job);

@@ -400,11 +400,11 @@ impl Session {
                 ));
             }
             _ => match AnyCommand::parse(&words) {
-                Ok(AnyCommand::Basic(command @ (Command::Poweroff | Command::Reboot))) => {
-                    self.finish(if command == Command::Reboot { Exit::Reboot } else { Exit::Poweroff });
-                    // `--force` is their only option.
-                    let force = words.iter().any(|word| word.starts_with('-') && word != "--");
-                    self.power = self.power.map(|request| Request { force, ..request });
+                Ok(AnyCommand::Basic(Command::Reboot)) => self.finish(Exit::Reboot),
+                Ok(AnyCommand::Basic(Command::Poweroff)) => self.finish(Exit::Poweroff),
+                Ok(AnyCommand::Forced(exit)) => {
+                    self.finish(exit);
+                    self.power = self.power.map(|request| Request { force: true, ..request });
                 }
                 Ok(command) => self.start(command, background.then(|| words.join(" ")), input),
                 Err(error) => self.refuse(&error),

@@ -32,6 +32,7 @@ pub use selftest::SelftestReport;
 pub use table::{COMMANDS, CommandSpec, OptionSpec, Value};
 pub(crate) use values::ALL_REGISTERS;
 
+use crate::Exit;
 use crate::machine::Topic;
 
 pub(crate) const TOPICS: [(&str, Topic); 5] = [
@@ -92,6 +93,8 @@ pub enum AnyCommand {
     Tune(tune::Tune),
     /// `selftest -o FILE`.
     SelftestReport(SelftestReport),
+    /// `reboot` or `poweroff` with `--force`, as what it leaves for its caller to do.
+    Forced(Exit),
 }
 
 impl AnyCommand {
@@ -111,7 +114,15 @@ impl AnyCommand {
             return Ok(Self::SelftestReport(report));
         }
         let Some(spec) = spec.filter(|spec| matches!(spec.name, "micro" | "tune")) else {
-            return Command::parse(&words).map(Self::Basic);
+            let is_forced = || {
+                spec.and_then(|spec| spec.scan(&words, first + 1).ok())
+                    .is_some_and(|it| it.find("force").is_some())
+            };
+            return Ok(match Command::parse(&words)? {
+                Command::Reboot if is_forced() => Self::Forced(Exit::Reboot),
+                Command::Poweroff if is_forced() => Self::Forced(Exit::Poweroff),
+                command => Self::Basic(command),
+            });
         };
         let scanned = spec.scan(&words, first + 1)?;
         let fail = |at, cause| Err(ParseError::new(&words, at, cause));

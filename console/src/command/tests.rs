@@ -105,6 +105,15 @@ fn an_error_names_its_cause_and_marks_its_word() {
 }
 
 #[test]
+fn only_force_forces_the_power_off() {
+    let any = |line: &str| AnyCommand::parse(&Vec::from_iter(line.split(' '))).unwrap();
+    assert_eq!(any("poweroff -f"), AnyCommand::Forced(crate::Exit::Poweroff));
+    assert_eq!(any("perf Reboot --force"), AnyCommand::Forced(crate::Exit::Reboot));
+    assert_eq!(any("poweroff --"), AnyCommand::Basic(Command::Poweroff));
+    assert_eq!(any("reboot -f --help"), AnyCommand::Basic(Command::Help(Some("reboot"))));
+}
+
+#[test]
 fn no_option_in_the_table_is_ignored_or_given_twice() {
     const ALWAYS_ON: &str = "timestamp no-buildid-cache show-nr-samples stdio big-num sync verbose buildid-all \
         buildid-mmap no-bpf-event no-children no-inline demangle-kernel skip-empty force";
@@ -123,9 +132,10 @@ fn no_option_in_the_table_is_ignored_or_given_twice() {
         for option in spec.options {
             let value = if matches!(option.value, Value::Required(_)) { "=7" } else { "" };
             let ignored = without_words(&format!("{name} --{}{value}", option.long)) == without_words(name);
+            let is_power = matches!(name, "reboot" | "poweroff");
             assert_eq!(
                 ignored,
-                ALWAYS_ON.split(' ').any(|long| long == option.long) || option.long == "median",
+                !is_power && ALWAYS_ON.split(' ').any(|long| long == option.long) || option.long == "median",
                 "{name} --{}",
                 option.long
             );
