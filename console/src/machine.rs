@@ -312,6 +312,13 @@ pub struct Facts {
     pub kernel: KernelImage,
 }
 
+impl Facts {
+    /// Whether the processor is AMD's, which Intel's lists of events and metrics do not fit.
+    pub(crate) fn is_amd(&self) -> bool {
+        self.cpuid.starts_with("AuthenticAMD,")
+    }
+}
+
 /// A NUMA node.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Node {

@@ -108,7 +108,7 @@ impl<'a> Compiler<'a> {
     /// Intel's metrics for this PMU, or else the built-in ones.
     pub fn list(&self, job: &Job) -> Result<Listed, Error> {
         let only_built_in = |why: String| Ok(Listed { metrics: self.built_in.clone(), no_file: Some(why) });
-        if job.machine.facts().cpuid.starts_with("AuthenticAMD,") {
+        if job.machine.facts().is_amd() {
             return only_built_in(
                 "`--event-data` reads only Intel's, which do not fit this processor".into(),
             );

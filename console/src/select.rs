@@ -91,7 +91,10 @@ pub(crate) fn parse(job: &Job, lists: &[impl AsRef<str>]) -> Result<Vec<events::
         count += events::globbed(list, &catalog);
         room::charge(job, count * SELECTED_BYTES)?;
     }
-    Ok(events::parse_lists(lists, &catalog)?)
+    let advised = |error: events::Error| {
+        if job.machine.facts().is_amd() { error.without_intels_lists() } else { error }
+    };
+    Ok(events::parse_lists(lists, &catalog).map_err(advised)?)
 }
 
 impl Selection {

@@ -165,6 +165,7 @@ fn zen_counts_and_samples_without_perfmon_v2() {
 fn zen_refuses_what_it_lacks_with_the_reason() {
     bareperf("--cpu zen4 record -o /dev/null -e cycles:p -- loop 1").fails("(IBS)");
     bareperf("--cpu zen4 mem record -o /dev/null -- loop 1").fails("needs PEBS");
+    bareperf("--cpu zen4 stat -e nothing -- loop 1").fails("`list` shows this machine's events.");
     bareperf("--cpu zen4 stat --topdown -- loop 1").fails("do not fit this processor");
 }
 

@@ -70,12 +70,20 @@ pub struct Error {
     /// What is wrong there.
     pub problem: Problem,
     text: String,
+    lists_fit: bool,
 }
 
 impl Error {
     pub(crate) fn new(text: &str, (at, problem): Fault) -> Self {
         let before = text.get(..at.as_ptr().addr().wrapping_sub(text.as_ptr().addr())).unwrap_or(text);
-        Self { column: before.chars().count() + 1, problem, text: text.replace(char::is_control, " ") }
+        let text = text.replace(char::is_control, " ");
+        Self { column: before.chars().count() + 1, problem, text, lists_fit: true }
+    }
+
+    /// The same for another maker's processor, where an unknown event cannot be in Intel's lists.
+    #[must_use]
+    pub fn without_intels_lists(self) -> Self {
+        Self { lists_fit: false, ..self }
     }
 }
 
@@ -91,7 +99,8 @@ impl fmt::Display for Error {
         writeln!(f, "event syntax error at column {}: {}", self.column, self.problem)?;
         write!(f, "  {open}{shown}{close}\n  {:indent$}^", "")?;
         if let Problem::Unknown { what: "event", .. } = self.problem {
-            write!(f, "\n`list` shows this machine's events, and `--event-data DIR` adds all of Intel's.")?;
+            let lists = if self.lists_fit { ", and `--event-data DIR` adds all of Intel's" } else { "" };
+            write!(f, "\n`list` shows this machine's events{lists}.")?;
         }
         Ok(())
     }
