@@ -70,12 +70,8 @@ pub fn execute_any(command: &AnyCommand, machine: &mut dyn Machine, io: Arc<dyn 
         AnyCommand::Forced(exit) => *exit,
         AnyCommand::Micro(options) => {
             let job = &mut job::Job::new(machine, io);
-            name_pmu(job);
-            let result = inputs::protect_files(job, options.inputs(), options.output());
-            let result = result.and_then(|()| tune::check_boot(job)).and_then(|()| {
-                tune::watch(job);
-                micro::micro(job, options)
-            });
+            let checked = inputs::protect_files(job, options.inputs(), options.output());
+            let result = prepare(job, Use::Measures, checked).and_then(|()| micro::micro(job, options));
             conclude(job, result)
         }
         AnyCommand::Tune(wishes) => {
@@ -85,8 +81,8 @@ pub fn execute_any(command: &AnyCommand, machine: &mut dyn Machine, io: Arc<dyn 
         }
         AnyCommand::SelftestReport(options) => {
             let job = &mut job::Job::new(machine, io);
-            name_pmu(job);
-            let result = selftest::selftest(job, &options.names, Some(&options.output));
+            let result = prepare(job, Use::Runs, Ok(()))
+                .and_then(|()| selftest::selftest(job, &options.names, Some(&options.output)));
             conclude(job, result)
         }
     }
@@ -96,23 +92,14 @@ pub fn execute_any(command: &AnyCommand, machine: &mut dyn Machine, io: Arc<dyn 
 pub fn execute(command: &Command, machine: &mut dyn Machine, io: Arc<dyn Io>) -> Exit {
     let job = &mut job::Job::new(machine, io);
     job.comments = matches!(command, Command::Stat(stat) if stat.format != command::Format::Text);
-    let uses_pmu = matches!(
-        command,
-        Command::Stat(_)
-            | Command::Record(_)
-            | Command::Trace(_)
-            | Command::Run(_)
-            | Command::Selftest { .. }
-    );
-    if uses_pmu {
-        name_pmu(job);
-    }
-    if matches!(command, Command::Stat(_) | Command::Record(_)) {
-        tune::watch(job);
-    }
+    let kind = match command {
+        Command::Stat(_) | Command::Record(_) => Use::Measures,
+        Command::Trace(_) | Command::Run(_) | Command::Selftest { .. } => Use::Runs,
+        _ => Use::Nothing,
+    };
+    let checked = inputs::protect(job, command);
     let result = match command {
-        _ if let Err(error) = inputs::protect(job, command) => Err(error),
-        _ if uses_pmu && let Err(error) = tune::check_boot(job) => Err(error),
+        _ if let Err(error) = prepare(job, kind, checked) => Err(error),
         Command::Stat(options) => stat::stat(job, options),
         Command::Record(options) => sample::record(job, options),
         Command::Trace(options) => sample::trace(job, options),
@@ -130,9 +117,27 @@ pub fn execute(command: &Command, machine: &mut dyn Machine, io: Arc<dyn Io>) ->
     conclude(job, result)
 }
 
-fn name_pmu(job: &mut job::Job) {
+/// What a command does with the processors.
+#[derive(PartialEq)]
+enum Use {
+    Nothing,
+    Runs,
+    /// Its figures depend on their speed too.
+    Measures,
+}
+
+/// What comes before a command. `checked` is whether its files allow it.
+fn prepare(job: &mut job::Job, kind: Use, checked: Result<(), error::Error>) -> Result<(), error::Error> {
+    if kind == Use::Nothing {
+        return checked;
+    }
     let pmu = job.machine.facts().pmu;
     job.say(format_args!("PMU: {pmu}"));
+    checked.and_then(|()| tune::check_boot(job))?;
+    if kind == Use::Measures {
+        tune::watch(job);
+    }
+    Ok(())
 }
 
 fn conclude(job: &mut job::Job, result: Result<u8, error::Error>) -> Exit {
