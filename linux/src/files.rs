@@ -190,6 +190,11 @@ impl Linux {
         Ok(node.data()?.read(offset, buffer))
     }
 
+    /// A number that stays the same only while the file at `path` is the same file, with the same bytes.
+    pub fn stamp(&self, path: &[u8]) -> Option<u64> {
+        self.tree.find(&self.tree.root, path, Last::Follow, None).ok()?.existing().ok()?.data().ok()?.stamp()
+    }
+
     /// Writes to a file at `offset`.
     pub fn write_at(&self, path: &[u8], offset: u64, bytes: &[u8]) -> Result<()> {
         let node = self.tree.get(path)?;

@@ -55,6 +55,10 @@ pub trait Kernel: Send + Sync {
     }
     /// Reads from a file, and returns fewer bytes than asked only at its end.
     fn read_at(&self, path: &str, offset: u64, buffer: &mut [u8]) -> Result<usize, IoError>;
+    /// A number that `path` keeps only while its contents stay the same, if that can be told without reading them.
+    fn stamp(&self, _path: &str) -> Option<u64> {
+        None
+    }
     /// A whole file.
     fn read(&self, path: &str) -> Result<Cow<'static, [u8]>, IoError>;
     /// The same machine with a new tree that lies over the host's, which it reads through these questions.

@@ -70,7 +70,8 @@ pub struct Wanted {
     pub roots: Vec<String>,
     directory: String,
     /// A digest of each file under the roots that needs no saving: it came with the image, or has been saved.
-    known: BTreeMap<String, u64>,
+    /// Once the tree's file has been seen to have that digest, its [stamp](Kernel::stamp) spares reading it again.
+    known: BTreeMap<String, (u64, Option<u64>)>,
 }
 
 /// Adds the next [`CHUNK`] of a file to its digest.
@@ -99,7 +100,7 @@ impl Wanted {
     /// Notes that the file at `path` needs no saving while it has these contents.
     pub fn note<'a>(&mut self, path: &str, pieces: impl Iterator<Item = &'a [u8]>) {
         if self.roots.iter().any(|root| under(&plain_path(path), root).is_some()) {
-            self.known.insert(plain_path(path), pieces.fold(0, digest));
+            self.known.insert(plain_path(path), (pieces.fold(0, digest), None));
         }
     }
 
@@ -111,6 +112,11 @@ impl Wanted {
         path: &str,
         size: u64,
     ) -> Result<(), String> {
+        let (plain, stamp) = (plain_path(path), kernel.stamp(path));
+        let known = self.known.get(&plain).copied();
+        if stamp.is_some() && known.is_some_and(|(_, seen)| seen == stamp) {
+            return Ok(());
+        }
         let mut read = |offset, buffer: &mut [u8]| {
             let length = kernel.read_at(path, offset, buffer).unwrap_or(0);
             buffer[length..].fill(0);
@@ -121,12 +127,13 @@ impl Wanted {
             read(offset, piece);
             digest(sum, piece)
         });
-        let plain = plain_path(path);
-        if self.known.get(&plain) != Some(&sum) {
+        if known.is_none_or(|(saved, _)| saved != sum) {
             let name = under(&plain, &self.directory).unwrap_or(&plain).trim_start_matches('/');
             results.save_from(&format!("{WITH_FOLDERS}{name}"), size, &mut read)?;
-            self.known.insert(plain, sum);
         }
+        // The size was asked before the stamp, and a background job may have changed it in between.
+        let is_whole = matches!(kernel.node(path), Ok(Node::File { size: now, .. }) if now == size);
+        self.known.insert(plain, (sum, stamp.filter(|_| is_whole)));
         Ok(())
     }
 }

@@ -116,6 +116,10 @@ impl shell::Kernel for ShellKernel {
         FileTree(&self.0).read_at(path, offset, buffer)
     }
 
+    fn stamp(&self, path: &str) -> Option<u64> {
+        self.0.stamp(path.as_bytes())
+    }
+
     fn read(&self, path: &str) -> Result<Cow<'static, [u8]>, IoError> {
         FileTree(&self.0).read(path)
     }

@@ -4,6 +4,7 @@
 //! so that it could be, gets a frame that lies over them. Pages with neither read as zeros.
 
 use alloc::{borrow::Cow, collections::BTreeMap, sync::Arc};
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::{
     errno::{EFBIG, ENOSPC, Result, require},
@@ -17,6 +18,8 @@ pub struct Data {
     base: Cow<'static, [u8]>,
     frames: BTreeMap<u64, Arc<Frame>>,
     size: u64,
+    /// What [`Data::stamp`] has given, if nothing has changed since.
+    stamp: Option<u64>,
 }
 
 /// Files outlive their run, so they may not take the memory that the next program needs to start.
@@ -26,7 +29,7 @@ pub fn has_room(kernel: &dyn Kernel) -> bool {
 
 impl Data {
     pub fn new(kernel: &'static dyn Kernel, base: Cow<'static, [u8]>) -> Data {
-        Data { kernel, size: base.len() as u64, base, frames: BTreeMap::new() }
+        Data { kernel, size: base.len() as u64, base, frames: BTreeMap::new(), stamp: None }
     }
 
     pub fn size(&self) -> u64 {
@@ -44,6 +47,14 @@ impl Data {
             Cow::Borrowed(bytes) if self.frames.is_empty() && bytes.len() as u64 == self.size => Some(bytes),
             _ => None,
         }
+    }
+
+    /// A number that no other file has, and that this one keeps only while its bytes stay the same. There is none
+    /// while a page is mapped, as it may be written unseen.
+    pub fn stamp(&mut self) -> Option<u64> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let is_mapped = self.frames.values().any(|frame| Arc::strong_count(frame) > 1);
+        (!is_mapped).then(|| *self.stamp.get_or_insert_with(|| NEXT.fetch_add(1, Relaxed)))
     }
 
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> usize {
@@ -96,6 +107,7 @@ impl Data {
 
     pub fn resize(&mut self, size: u64) -> Result<()> {
         require(size <= limits::FILE, EFBIG)?;
+        self.stamp = None;
         let kept = size.min(self.size);
         match &mut self.base {
             base if kept == 0 => *base = Cow::Borrowed(&[]),
@@ -123,6 +135,9 @@ impl Data {
     }
 
     fn frame(&mut self, index: u64, keep: bool) -> Result<Arc<Frame>, OutOfMemory> {
+        if keep {
+            self.stamp = None;
+        }
         if let Some(frame) = self.frames.get(&index) {
             return Ok(frame.clone());
         }

@@ -99,3 +99,28 @@ fn a_tree_of_any_depth_can_be_dropped() {
     drop((directory, tree));
     assert_eq!(deepest.strong_count(), 0);
 }
+
+#[test]
+fn a_stamp_lasts_only_while_the_bytes_cannot_have_changed() {
+    let new = || Data::new(kernel(64), b"abc"[..].into());
+    let (mut data, mut seen) = (new(), vec![new().stamp()]);
+    let mut is_fresh = |data: &mut Data| {
+        let stamp = data.stamp();
+        data.read(0, &mut [0; 3]);
+        assert!(stamp.is_some() && data.stamp() == stamp && !seen.contains(&stamp));
+        seen.push(stamp);
+    };
+    is_fresh(&mut data);
+    for _ in 0..2 {
+        data.write(0, b"x").unwrap();
+        is_fresh(&mut data);
+    }
+    data.append(b"y").unwrap();
+    is_fresh(&mut data);
+    data.resize(2).unwrap();
+    is_fresh(&mut data);
+    let mapped = data.page(0, true).unwrap();
+    assert_eq!(data.stamp(), None);
+    drop(mapped);
+    is_fresh(&mut data);
+}
