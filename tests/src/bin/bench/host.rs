@@ -52,8 +52,8 @@ pub fn emulator(report: &mut Report) {
         "CPU seconds",
         "Without the plugin",
         "Slowdown",
-        "At most",
         "In elapsed time",
+        "At most",
     ]);
     for program in [&["gzip", "-c", "input"], &["sqlite3", ":memory:", QUERY]] {
         let time = |machine: Run, command: &str| {
@@ -69,7 +69,7 @@ pub fn emulator(report: &mut Report) {
             let cpu = median(pairs, |time| time.cpu).map(|time| time.cpu);
             let [with, without] = median(pairs, |time| time.elapsed).map(|time| time.elapsed);
             let names = [format!("`{}`", program[0]), format!("`{command}`")];
-            let rest = [most.to_string(), format!("{:.2}", with / without)];
+            let rest = [format!("{:.2}", with / without), most.to_string()];
             report.row(&[&names[..], &cells(cpu, 2), &rest].concat(), cpu[0] <= cpu[1] * most);
         }
     }
@@ -149,22 +149,26 @@ fn long_recording(report: &mut Report, folder: &Path) {
     }
 }
 
-/// The peak resident megabytes of `bareperf` and of its QEMU, while it records that many samples.
+/// The peak resident megabytes of `bareperf` and of its QEMU, while it records that many samples. Afterwards it maps
+/// the profile to keep its symbols, and then the pages of files are left out.
 fn recording(samples: u64, folder: &Path) -> [f64; 2] {
     let command = format!(
         "--cpu icelake record --max-sample-rate 1000000 -e branches:u -c 500 -- loop {}",
         samples * 500
     );
     let session = bareperf(&command).dir(folder).deadline(3600).spawn();
-    let peak = |process: &str| -> Option<f64> {
+    let peak = |process: &str, field: &str| -> Option<f64> {
         let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-        Some(status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<f64>().ok()? * 1024.0 / 1e6)
+        Some(status.split_once(field)?.1.split_whitespace().next()?.parse::<f64>().ok()? * 1024.0 / 1e6)
     };
     let (id, deadline, mut peaks) =
-        (session.id().to_string(), Instant::now() + Duration::from_secs(3600), [0.0; 2]);
-    while let Some(own) = peak(&id).filter(|_| Instant::now() < deadline) {
+        (session.id().to_string(), Instant::now() + Duration::from_secs(3600), [0f64; 2]);
+    while let Some((own, heap)) = peak(&id, "VmHWM:").zip(peak(&id, "RssAnon:"))
+        && Instant::now() < deadline
+    {
         let children = fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap_or_default();
-        peaks = [own, children.split_whitespace().filter_map(peak).fold(peaks[1], f64::max)];
+        let emulator = children.split_whitespace().filter_map(|child| peak(child, "VmHWM:")).reduce(f64::max);
+        peaks = [peaks[0].max(emulator.map_or(heap, |_| own)), peaks[1].max(emulator.unwrap_or(0.0))];
         std::thread::sleep(Duration::from_millis(20));
     }
     let output = session.finish();
