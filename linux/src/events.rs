@@ -63,15 +63,18 @@ impl From<perf::Error> for Errno {
 }
 
 impl Event {
-    /// Reads into `words`, up to `most` bytes, and returns how many words that was. It never waits.
+    /// Reads into `words`, up to `most` bytes, and returns those. It never waits.
     #[inline(always)]
-    pub fn read(&self, words: &mut Vec<u64>, most: u64) -> Result<usize> {
+    pub fn read<'a>(&self, words: &'a mut Vec<u64>, most: u64) -> Result<&'a [u64]> {
         let room = (most as usize / 8).min(Settings::MAX_READ_WORDS);
         if words.len() < room {
+            core::hint::cold_path();
             heap::reserve(words, room)?;
             words.resize(room, 0);
         }
-        Ok(self.core.read(&mut words[..room])?)
+        let words = &mut words[..room];
+        let length = self.core.read(words)?;
+        Ok(&words[..length])
     }
 
     pub fn poll(&self, waker: &Waker) -> Readiness {

@@ -137,7 +137,21 @@ impl Thread {
     }
 }
 
+/// Writes to the program. Returns false if some page has to be brought in first, or cannot be.
+#[inline(always)]
+pub(crate) fn try_write(current: &dyn Current, address: u64, from: &[u8]) -> bool {
+    address <= USER_END
+        && from.len() as u64 <= USER_END - address
+        && current.copy_out(address, from) == from.len()
+}
+
 impl<'a> Call<'a> {
+    /// The same visit, for a function that is not inlined. Only the copy then has to be in memory.
+    #[inline(always)]
+    pub fn lend(&mut self) -> Call<'_> {
+        Call { own: self.own, process: self.process, regs: self.regs, current: self.current }
+    }
+
     pub fn run(&self) -> &'a Arc<Run> {
         &self.process.run
     }
@@ -171,11 +185,7 @@ impl<'a> Call<'a> {
 
     #[inline(always)]
     pub fn write_bytes(&self, address: u64, from: &[u8]) -> Result<()> {
-        let in_range = address.saturating_add(from.len() as u64) <= USER_END;
-        if in_range && self.current.copy_out(address, from) == from.len() {
-            return Ok(());
-        }
-        self.write_with_faults(address, from)
+        if try_write(self.current, address, from) { Ok(()) } else { self.write_with_faults(address, from) }
     }
 
     #[cold]

@@ -98,7 +98,7 @@ impl Call<'_> {
         state.set_blocked(self.own.tid, mask);
     }
 
-    #[inline]
+    #[cold]
     pub fn restore_mask(&mut self) {
         if let Some(mask) = self.own.saved_mask.take() {
             self.process.state.lock().set_blocked(self.own.tid, mask);

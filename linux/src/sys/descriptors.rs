@@ -120,11 +120,15 @@ impl Call<'_> {
     #[inline(always)]
     pub fn ioctl(&mut self, fd: u32, request: u32, argument: u64) -> Result<u64> {
         let file = self.file(fd)?;
+        if let Kind::Event(event) = &file.node.kind
+            && !matches!(request, FIOCLEX | FIONCLEX | FIONBIO)
+        {
+            return self.event_ioctl(event, request, argument);
+        }
         match (request, &file.node.kind) {
             (FIOCLEX | FIONCLEX, _) => return self.fcntl(fd, F_SETFD, (request == FIOCLEX).into()),
             (FIONBIO, _) => file
                 .set_flags(file.flags() & !O_NONBLOCK | when(self.read::<u32>(argument)? != 0, O_NONBLOCK)),
-            (_, Kind::Event(event)) => return self.event_ioctl(event, request, argument),
             (FIONREAD, Kind::Pipe(pipe)) => self.write(argument, &(pipe.queued() as u32))?,
             (FIONREAD, Kind::Socket(socket)) => self.write(argument, &(socket.incoming.queued() as u32))?,
             (FIONREAD, Kind::Regular(_)) => {

@@ -18,7 +18,7 @@ use crate::{
     fs::{End, File, Kind, Node},
     heap, limits,
     signal::Info,
-    thread::Call,
+    thread::{Call, try_write},
 };
 
 const PIECE: usize = limits::PIPE;
@@ -72,6 +72,17 @@ struct Port {
 }
 
 impl Call<'_> {
+    /// `read` itself. All the other forms go through [`Self::transfer`].
+    #[inline(always)]
+    pub fn read_call(&mut self, fd: u32, address: u64, length: u64) -> Result<u64> {
+        let Port { file, .. } = self.port(Direction::In, fd, None)?;
+        if let Kind::Event(event) = &file.node.kind {
+            return self.read_event(event, address, length);
+        }
+        let port = Port { file, offset: None, flags: 0 };
+        self.lend().move_bytes(Direction::In, port, Buffers::One(address, length))
+    }
+
     #[inline(always)]
     pub fn transfer(
         &mut self,
@@ -81,23 +92,28 @@ impl Call<'_> {
         offset: Option<u64>,
     ) -> Result<u64> {
         let port = self.port(direction, fd, offset)?;
-        match &port.file.node.kind {
-            Kind::Event(event) if direction == Direction::In => self.read_event(event, buffers),
-            _ => self.move_bytes(direction, port, buffers),
+        match (&port.file.node.kind, direction, buffers) {
+            (Kind::Event(_), Direction::In, Buffers::Many(_, 0)) => Ok(0),
+            // As on Linux, an event's counts must fit in the first buffer.
+            (Kind::Event(event), Direction::In, Buffers::Many(first, _)) => {
+                let [address, length] = self.read(first)?;
+                self.read_event(event, address, length)
+            }
+            (.., buffers) => self.move_bytes(direction, port, buffers),
         }
     }
 
-    /// An event's counts come all at once and never wait. As on Linux, they must fit in the first buffer.
+    /// An event's counts come all at once and never wait.
     #[inline(always)]
-    fn read_event(&mut self, event: &Event, buffers: Buffers) -> Result<u64> {
-        let [address, length] = match buffers {
-            Buffers::One(address, length) => [address, length],
-            Buffers::Many(_, 0) => return Ok(0),
-            Buffers::Many(first, _) => self.read(first)?,
-        };
-        let words = event.read(&mut self.own.read_out, length)?;
-        self.write_bytes(address, self.own.read_out[..words].as_bytes())?;
-        Ok(8 * words as u64)
+    fn read_event(&mut self, event: &Event, address: u64, length: u64) -> Result<u64> {
+        let bytes = event.read(&mut self.own.read_out, length)?.as_bytes();
+        let length = bytes.len();
+        if !try_write(self.current, address, bytes) {
+            core::hint::cold_path();
+            let call = self.lend();
+            call.write_bytes(address, &call.own.read_out.as_bytes()[..length])?;
+        }
+        Ok(length as u64)
     }
 
     pub fn message(&mut self, direction: Direction, fd: u32, buffers: Buffers, flags: u32) -> Result<u64> {
