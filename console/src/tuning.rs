@@ -26,9 +26,10 @@ struct Wish {
 static WISHES: Mutex<Vec<Wish>> = Mutex::new(Vec::new());
 
 fn granted(wishes: &[Wish]) -> Settings {
-    let mut settings = Settings::DEFAULT;
+    let mut settings = Settings::ADAPTIVE;
     for wish in wishes.iter().rev() {
         settings.rotation_ns = wish.rotation_ns.unwrap_or(settings.rotation_ns);
+        settings.adaptive_slices &= wish.rotation_ns.is_none();
         settings.max_sample_rate = wish.rate.unwrap_or(settings.max_sample_rate);
     }
     settings

@@ -31,15 +31,27 @@ pub static ON_UNCLAIMED_NMI: Once<fn(&InNmi)> = Once::new();
 /// An NMI has interrupted `regs`. Faults in here are recovered like any other.
 #[inline(always)]
 pub fn nmi(proof: &InNmi, regs: &Regs) {
-    let start = NmiHandler::is_on().then(time::now);
-    let claimed = hooks::nmi::<PerfPlatform>(proof, regs);
-    if let Some(start) = start {
-        let handler = Hex(crate::arch::trap::entry_point(vectors::NMI));
-        trace!(NmiHandler { handler, delta_ns: (time::now() - start) as i64, handled: claimed.into() });
+    if NmiHandler::is_on() {
+        traced_nmi(proof, regs);
+    } else if !hooks::nmi::<PerfPlatform>(proof, regs) {
+        unclaimed_nmi(proof);
     }
-    if !claimed && let Some(handler) = ON_UNCLAIMED_NMI.get() {
-        handler(proof);
+}
+
+#[cold]
+#[inline(never)]
+fn traced_nmi(proof: &InNmi, regs: &Regs) {
+    let (start, claimed) = (time::now(), hooks::nmi::<PerfPlatform>(proof, regs));
+    let handler = Hex(crate::arch::trap::entry_point(vectors::NMI));
+    trace!(NmiHandler { handler, delta_ns: (time::now() - start) as i64, handled: claimed.into() });
+    if !claimed {
+        unclaimed_nmi(proof);
     }
+}
+
+#[cold]
+fn unclaimed_nmi(proof: &InNmi) {
+    ON_UNCLAIMED_NMI.get().inspect(|handler| handler(proof));
 }
 
 /// A #DB has interrupted `regs`, for these breakpoints or for none.

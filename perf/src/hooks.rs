@@ -1,7 +1,7 @@
 //! What a kernel must tell the core. Each hook does nothing on a CPU that has not been added.
 
 use crate::abi::Breakpoint;
-use crate::abi::software::{CONTEXT_SWITCHES, CPU_MIGRATIONS, PAGE_FAULTS, PAGE_FAULTS_MIN};
+use crate::abi::software::{CONTEXT_SWITCHES, CPU_CLOCK, CPU_MIGRATIONS, PAGE_FAULTS, PAGE_FAULTS_MIN};
 use crate::sync::{InNmi, IrqsOff, Level, StaticPtr};
 use crate::trace::{self, Fill, Trace, Tracepoint};
 use crate::{platform::Platform, service::api::Task, software};
@@ -33,14 +33,21 @@ pub fn switch_with<P: Platform>(irqs: &IrqsOff, next: Option<&Task>, preempted: 
 /// An NMI has interrupted `regs`. It may be nested, and it need not be a PMU's. Returns false, and counts
 /// the NMI as unclaimed, if no PMU had a cause for it. One that lands inside the core is postponed, and
 /// passes for claimed.
-#[inline]
+#[inline(always)]
 pub fn nmi<P: Platform>(nmi: &InNmi, regs: &P::Regs) -> bool {
     let Some(cpu) = P::cpu() else { return false };
     cpu.state.echoes.nmi_in_kernel.set(!P::is_user(regs));
-    let claimed = cpu.try_enter(nmi, |cpu| cpu.interrupt(Some(regs)));
+    let claimed = cpu.try_enter(
+        nmi,
+        #[inline(always)]
+        |cpu| cpu.interrupt(Some(regs)),
+    );
     match claimed {
         None => cpu.postpone(),
-        Some(false) => _ = cpu.state.tally.unclaimed_nmis.add_atomic(1),
+        Some(false) => {
+            core::hint::cold_path();
+            cpu.state.tally.unclaimed_nmis.add_atomic(1);
+        }
         Some(true) => {}
     }
     claimed != Some(false)
@@ -63,7 +70,9 @@ pub fn debug_exception<P: Platform>(nmi: &InNmi) {
 /// The timer that [`Platform::set_timer`] asked for has interrupted `regs`. Extra calls do no harm.
 pub fn timer<P: Platform>(irqs: &IrqsOff, regs: &P::Regs) {
     let Some(cpu) = P::cpu() else { return };
-    software::sample_clocks(cpu, irqs, regs);
+    if cpu.state.is_watching(irqs, CPU_CLOCK) {
+        software::sample_clocks(cpu, irqs, regs);
+    }
     cpu.enter(irqs, |cpu| cpu.timer_expired(irqs));
     cpu.state.deliver_wakeups(irqs);
 }

@@ -11,8 +11,10 @@ use crate::abi::{AttrFlags, Breakpoint, software};
 use crate::event::context::{Context, ContextGuard, THREAD};
 use crate::event::{Event, tracepoint_key, watch::BREAKPOINT_KEY};
 use crate::platform::{Platform, masked};
+use crate::pmu::{Payload, Precise};
 use crate::sample::overflow::{next_period, take_sample};
-use crate::sample::{Here, PerCpu, throttle::count_interrupt, write::SampleData};
+use crate::sample::write::{NO_PAYLOAD, SampleData, place};
+use crate::sample::{Here, PerCpu, throttle::count_interrupt};
 use crate::sched::cpu::Cpu;
 use crate::sync::{IrqsOff, OnCpu};
 use crate::trace::{Fill, MAX_RAW_WORDS, Tracepoint};
@@ -27,10 +29,15 @@ const HOLD_NS: u64 = 100_000_000;
 /// Calls `work` for each running event with `key` that counts here and now.
 #[inline(always)]
 fn for_watchers(cpu: &PerCpu, on: &OnCpu, key: u64, mut work: impl FnMut(&Event)) {
-    for context in [cpu.current(on), &cpu.own] {
+    let (mut context, own) = (cpu.current(on), &*cpu.own);
+    loop {
         for event in context.watchers(on, key).filter(|event| !event.counter.is_stopped()) {
             work(event);
         }
+        if core::ptr::eq(context, own) || !own.is_watching(on, key) {
+            return;
+        }
+        context = own;
     }
 }
 
@@ -54,12 +61,13 @@ fn fold_group<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event) {
 }
 
 #[inline(always)]
-fn sample<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event, data: SampleData<'_, P>) {
+fn sample<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event, data: &SampleData<'_, P>) {
     if event.counter.reads_group() {
+        core::hint::cold_path();
         fold_group(cpu, on, event);
     }
     // Stopping is left to the deferred interrupt, since no driver is there to do it.
-    _ = take_sample(Here { cpu: &cpu.state, on }, event, data, true);
+    _ = take_sample(Here::new(&cpu.state, on), event, data, true);
 }
 
 /// Counts one of the [`software`] events, at `regs` or else here.
@@ -83,13 +91,17 @@ fn count_watched<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, key: u64, regs: Option<&
     state.counting[level].set(false);
 }
 
-#[inline(always)]
+#[inline(never)]
 fn count_at<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event, regs: Option<&P::Regs>, addr: u64) {
     if !is_excluded(&cpu.state, on, event, regs.is_some_and(P::is_user)) && count_hit(event) {
         let regs = regs.cloned().unwrap_or_else(P::current_regs);
-        let mut data = SampleData::at(Some(&regs), P::now(), event.counter.period());
-        data.at.addr = addr;
-        sample(cpu, on, event, data);
+        let (at, period) = (&Precise { addr, ..place::<P>(&regs) }, event.counter.period());
+        sample(
+            cpu,
+            on,
+            event,
+            &SampleData { at, regs: Some(&regs), time: P::now(), period, payload: NO_PAYLOAD },
+        );
     }
 }
 
@@ -109,23 +121,32 @@ pub(crate) fn count_breakpoints<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, regs: &P:
 
 /// Takes the samples of clocks whose periods have ended.
 pub(crate) fn sample_clocks<P: Platform>(cpu: &Cpu<P>, irqs: &IrqsOff, regs: &P::Regs) {
-    for_watchers(&cpu.state, irqs, software::CPU_CLOCK, |event| {
-        let (counter, now) = (&event.counter, P::now());
-        counter.total.set(event.total(now));
-        if counter.left() > 0 {
-            return;
-        }
-        if is_excluded(&cpu.state, irqs, event, P::is_user(regs)) {
-            event.next_period();
-        } else {
-            let here = Here { cpu: &cpu.state, on: irqs };
-            _ = count_interrupt::<P>(here, event, now);
-            sample(cpu, irqs, event, SampleData::at(Some(regs), now, next_period::<P>(here, event)));
-        }
-        // However slow that was, leave the interrupted code some time before the next.
-        counter.total.set(event.total(P::now()));
-        counter.set_left(counter.left().max(MIN_CLOCK_PERIOD_NS as i64 / 2));
-    });
+    for_watchers(&cpu.state, irqs, software::CPU_CLOCK, |event| sample_clock(cpu, irqs, event, regs));
+}
+
+#[inline(never)]
+fn sample_clock<P: Platform>(cpu: &Cpu<P>, irqs: &IrqsOff, event: &Event, regs: &P::Regs) {
+    let (counter, now) = (&event.counter, P::now());
+    counter.total.set(event.total(now));
+    if counter.left() > 0 {
+        return;
+    }
+    if is_excluded(&cpu.state, irqs, event, P::is_user(regs)) {
+        event.next_period();
+    } else {
+        let here = Here::new(&cpu.state, irqs);
+        _ = count_interrupt::<P>(here, event, now);
+        let (at, period) = (&place::<P>(regs), next_period::<P>(here, event));
+        sample(
+            cpu,
+            irqs,
+            event,
+            &SampleData { at, regs: Some(regs), time: now, period, payload: NO_PAYLOAD },
+        );
+    }
+    // However slow that was, leave the interrupted code some time before the next.
+    counter.total.set(event.total(P::now()));
+    counter.set_left(counter.left().max(MIN_CLOCK_PERIOD_NS as i64 / 2));
 }
 
 /// Handles a hit of `tracepoint`, at any level.
@@ -146,16 +167,18 @@ pub(crate) fn on_syscall<P: Platform>(tracepoint: &'static Tracepoint, ip: u64, 
         let key = tracepoint_key(tracepoint);
         let Some(cpu) = P::cpu().filter(|cpu| cpu.state.is_watching(on, key)) else { return };
         with_raw_data(cpu, tracepoint, fill, |raw| {
-            for_watchers(&cpu.state, on, key, |event| {
-                if count_hit(event) {
-                    let regs = P::user_regs();
-                    let mut data = SampleData::at(regs.as_ref(), P::now(), event.counter.period());
-                    (data.at.ip, data.payload.raw) = (if regs.is_some() { data.at.ip } else { ip }, raw);
-                    sample(cpu, on, event, data);
-                }
-            });
+            for_watchers(&cpu.state, on, key, |event| count_syscall(cpu, on, event, ip, raw));
         });
     });
+}
+
+#[inline(always)]
+fn count_syscall<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event, ip: u64, raw: &Payload<'_>) {
+    if count_hit(event) {
+        let (regs, period) = (P::user_regs(), event.counter.period());
+        let at = &regs.as_ref().map_or(Precise { ip, ..Precise::default() }, place::<P>);
+        sample(cpu, on, event, &SampleData { at, regs: regs.as_ref(), time: P::now(), period, payload: raw });
+    }
 }
 
 /// Hands a hit to the events of a `task` that is not running. Only those bound to this CPU may write here.
@@ -214,7 +237,7 @@ fn with_raw_data<P: Platform>(
     cpu: &Cpu<P>,
     tracepoint: &'static Tracepoint,
     fill: Fill<'_>,
-    work: impl FnOnce((u32, &[u64])),
+    work: impl FnOnce(&Payload<'_>),
 ) {
     let (state, level) = (&cpu.state, P::level() as usize);
     if state.tracing[level].get().is_some() {
@@ -224,15 +247,15 @@ fn with_raw_data<P: Platform>(
     }
     state.tracing[level].set(Some(tracepoint));
     let mut buffer = [MaybeUninit::uninit(); MAX_RAW_WORDS];
-    work((tracepoint.id() as u32, fill(&mut buffer, (state.current_ids.get() >> 32) as u32)));
+    let raw = (tracepoint.id() as u32, fill(&mut buffer, (state.current_ids.get() >> 32) as u32));
+    work(&Payload { raw, ..Payload::EMPTY });
     state.tracing[level].set(None);
 }
 
 #[inline(always)]
-fn count_tracepoint<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event, ip: u64, raw: (u32, &[u64])) {
+fn count_tracepoint<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event, ip: u64, raw: &Payload<'_>) {
     if !is_excluded(&cpu.state, on, event, false) && count_hit(event) {
-        let mut data = SampleData::at(None, P::now(), event.counter.period());
-        (data.at.ip, data.payload.raw) = (ip, raw);
-        sample(cpu, on, event, data);
+        let (at, period) = (&Precise { ip, ..Precise::default() }, event.counter.period());
+        sample(cpu, on, event, &SampleData { at, regs: None, time: P::now(), period, payload: raw });
     }
 }

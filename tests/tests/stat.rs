@@ -38,13 +38,22 @@ fn twenty_events_scale_to_within_one_percent_and_are_equal_with_exact() {
         assert!((39.0..41.0).contains(&number(row, "pcnt-running")), "{row}");
     }
     let times = || scaled.iter().map(|row| number(row, "event-runtime") as u64);
-    // The first slice is a millisecond and the timer's latency.
-    assert!(times().max().unwrap() - times().min().unwrap() <= 1_010_000, "{scaled:#?}");
+    // They have the same number of slices, which differ a little in length.
+    assert!(times().max().unwrap() - times().min().unwrap() <= 500_000, "{scaled:#?}");
     let exact = stat("--exact", 20);
     assert_eq!(
         exact.iter().map(|row| (count(row), number(row, "pcnt-running"))).collect::<Vec<_>>(),
         [(truth, 100.0); 20]
     );
+}
+
+#[test]
+fn a_short_run_gets_many_slices_unless_their_length_is_given() {
+    let stat = |options| format!("stat -j {options} -e {} -- loop 300000", ["branches:u"; 20].join(","));
+    let rows = script([stat("--mux-interval 1"), stat("")]).json();
+    let counted = |rows: &[Value]| rows.iter().filter(|row| row["counter-value"] != "<not counted>").count();
+    // The run is shorter than a millisecond.
+    assert_eq!((counted(&rows[..20]), counted(&rows[20..])), (8, 20));
 }
 
 /// Each case is a run of its own, and one of its 18 waiting events. Two pinned events give the truth.

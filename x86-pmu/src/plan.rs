@@ -314,6 +314,7 @@ impl Plan {
     }
 
     /// Finds the event at `index` a counter whose event can move on. Recurses once per counter at most.
+    #[cold]
     fn displace(&mut self, index: usize, tried: &mut Counters) -> bool {
         let candidates = self.allowed[index] - *tried;
         *tried = *tried | candidates;

@@ -208,7 +208,7 @@ impl Counter {
     /// Its place in a table of [`Counter::LIMIT`].
     #[inline]
     pub(crate) const fn index(self) -> usize {
-        self.0 as usize
+        self.0 as usize % Self::LIMIT
     }
 
     #[inline]
@@ -272,7 +272,7 @@ impl Counters {
 
     /// The counters of the set: the general-purpose ones in order, then the fixed ones.
     #[inline]
-    pub fn iter(mut self) -> impl Iterator<Item = Counter> {
+    pub fn iter(mut self) -> impl Iterator<Item = Counter> + Clone {
         core::iter::from_fn(move || {
             let counter = self.first()?;
             self.0 &= self.0 - 1;

@@ -141,12 +141,14 @@ impl Timer {
             });
             waker.into_iter().for_each(Waker::wake);
         }
-        for purpose in [Purpose::Slice, Purpose::Perf] {
+        let mut check = |purpose: Purpose| {
             if self.deadlines[purpose as usize].load(Relaxed) <= now {
                 self.deadlines[purpose as usize].store(NEVER, Relaxed);
                 due(purpose);
             }
-        }
+        };
+        check(Purpose::Slice);
+        check(Purpose::Perf);
     }
 
     /// Ends an interrupt that began at `start`. However much fell due, and whatever watched it, the next is twice

@@ -207,12 +207,27 @@ pub(super) fn interrupt(regs: &Regs, vector: u8) {
 }
 
 extern "C" fn nmi(regs: &Regs) {
-    with_kernel_gs(regs.cs, || {
-        if crash::is_under_way() {
-            return crash::stop_unless_reporting();
-        }
-        cpu::this().counts.nmis.add_one();
-        // SAFETY: this is the NMI handler, and the token ends with the call.
-        tolerate_faults(|| upcalls::nmi(&unsafe { InNmi::new_unchecked() }, regs));
-    });
+    if regs.is_user() {
+        // No #PF is waiting to read CR2.
+        nmi_from(USER_CS.into(), || nest_faults(|| serve_nmi(regs)));
+    } else {
+        nmi_in_kernel(regs);
+    }
+}
+
+#[inline(never)]
+fn nmi_in_kernel(regs: &Regs) {
+    nmi_from(regs.cs, || tolerate_faults(|| serve_nmi(regs)));
+}
+
+#[inline(always)]
+fn nmi_from(cs: u64, serve: impl FnOnce()) {
+    with_kernel_gs(cs, || if crash::is_under_way() { crash::stop_unless_reporting() } else { serve() });
+}
+
+#[inline(never)]
+fn serve_nmi(regs: &Regs) {
+    cpu::this().counts.nmis.add_one();
+    // SAFETY: this is the NMI handler, and the token ends with the call.
+    upcalls::nmi(&unsafe { InNmi::new_unchecked() }, regs);
 }

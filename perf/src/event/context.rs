@@ -36,6 +36,8 @@ pub(crate) struct Context {
     pub clock: Stopwatch,
     /// A sample has stopped one of the events, at the cap or at its limit.
     pub has_stopped: RelaxedBool,
+    /// Its groups take their turns in a fixed order.
+    pub turns_in_order: RelaxedBool,
     pub sigtrap: PendingSigtrap,
     /// The running events that have a key, hashed by it.
     watchers: [NmiPtr<Event>; LISTS],
@@ -86,7 +88,8 @@ pub(crate) const REVIEW: Slots = 1 << MAX_PMUS;
 pub(crate) struct Members {
     /// Every event. This keeps the targets of their pointers alive.
     pub events: EventSet,
-    /// Those that have a user page, those that want side-band records, and those that want context switches.
+    /// Those whose user page follows the clock, those that want side-band records, and those that want context
+    /// switches.
     pub mapped: EventSet,
     pub side_band: EventSet,
     pub switching: EventSet,
@@ -96,8 +99,9 @@ pub(crate) struct Members {
     /// How many of its events are breakpoints.
     pub breakpoints: usize,
     pub next_rank: u64,
-    /// When the time slice ends, on the context's clock.
+    /// When the time slice ends, and when its groups began to take turns, on the context's clock.
     pub rotate_at: Option<u64>,
+    pub rotating_since: Option<u64>,
     /// The PMUs whose groups have changed since counters were given out.
     pub changed: Slots,
     /// Where it runs, or last ran.
@@ -109,8 +113,8 @@ pub(crate) struct Members {
 }
 
 impl Members {
-    pub fn has_changed(&self, kind: &PmuKind) -> bool {
-        self.changed >> kind.slot & 1 != 0
+    pub fn has_changed(&self, slot: usize) -> bool {
+        self.changed >> slot & 1 != 0
     }
 }
 

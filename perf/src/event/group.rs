@@ -49,6 +49,9 @@ impl ContextGuard {
         self.switching.set(event, switching);
         event.rank.set(self.next_rank);
         self.next_rank += 1;
+        if event.pmu().is_some() {
+            self.rotating_since = None;
+        }
         self.breakpoints += usize::from(event.is_breakpoint());
         if let Some(leader) = leader {
             let last = leader.previous_member.get(on).unwrap_or(leader);
@@ -94,6 +97,7 @@ impl ContextGuard {
             [&event.leader, &event.next_member, &event.previous_member].into_iter().for_each(NmiPtr::clear)
         };
         unlink(event);
+        event.siblings.set(0);
         while let Some(orphan) = next {
             next = orphan.next_member.get(on);
             unlink(orphan);
@@ -124,12 +128,13 @@ impl ContextGuard {
             members.changed |= event.review;
             return self.set_running::<P>(on, event, false, leader.times.running.is_going(), now);
         }
-        let (mut kind, mut needs_counters) = (None, false);
+        let (mut kind, mut needs_counters, mut review) = (None, false, 0);
         for member in leader.members(on) {
             kind = member.pmu().or(kind);
             needs_counters |= member.pmu().is_some() && member.is(State::On);
-            members.changed |= member.review;
+            review |= member.review;
         }
+        members.changed |= review;
         let suits = |cpu: &CpuInfo| leader.may_run_on(cpu.id) && kind.is_none_or(|kind| cpu.has(kind));
         let can_run = leader.is(State::On) && members.cpu.is_some_and(suits);
         if let Some(&PmuKind { slot, .. }) = kind {
@@ -165,5 +170,6 @@ impl ContextGuard {
     pub fn move_to<P: Platform>(&mut self, on: &OnCpu, cpu: &'static CpuInfo, now: u64) {
         (self.cpu, self.multiplexed) = (Some(cpu), [0; 2]);
         self.update_all::<P>(on, now);
+        self.park_pages::<P>(on);
     }
 }

@@ -19,11 +19,12 @@ use alloc::sync::{Arc, Weak};
 use alloc::{boxed::Box, vec::Vec};
 use core::iter;
 
+use arrayvec::ArrayVec;
 use spin::Mutex;
 
 use crate::abi::{Attr, AttrFlags, Breakpoint, ReadFormat, SampleType, software};
-use crate::pmu::Counter;
 use crate::pmu::kind::{AnyCounter, PmuKind};
+use crate::pmu::{Counter, MAX_COUNTERS};
 use crate::ring::{Buffer, wakeup::Notifier};
 use crate::sync::{NmiPtr, OnCpu, RelaxedBool, RelaxedU64};
 use crate::trace::Tracepoint;
@@ -116,6 +117,9 @@ pub(crate) struct Spec {
     pub counter: Box<AnyCounter>,
 }
 
+/// The events that are on one PMU together.
+pub(crate) type Events = ArrayVec<Arc<Event>, MAX_COUNTERS>;
+
 /// One event in one context.
 pub(crate) struct Event {
     this: Weak<Self>,
@@ -135,6 +139,7 @@ pub(crate) struct Event {
     state: RelaxedU64,
     pub enable_on_exec: RelaxedBool,
     pub times: Times,
+    page_is_parked: RelaxedBool,
     slices: Mutex<SliceLog>,
 
     pub layout: SampleLayout,
@@ -160,6 +165,8 @@ pub(crate) struct Event {
     pub rank: RelaxedU64,
     pub group_state: RelaxedU64,
     pub slices_run: RelaxedU64,
+    /// Its index in the assignment that it last joined. One of a CPU may have another in each task's.
+    pub place: RelaxedU64,
 }
 
 impl Event {
@@ -190,7 +197,7 @@ impl Event {
         let has_side_effects = RelaxedBool::new(notifies);
         let (times, slices, throttle, limit, rank, group_state, slices_run) = Default::default();
         let (leader, next_member, previous_member, siblings, group_formats) = Default::default();
-        let (next_watcher, previous_watcher) = Default::default();
+        let (next_watcher, previous_watcher, place, page_is_parked) = Default::default();
         #[rustfmt::skip]
         let build = |this: &Weak<Self>| Self {
             this: this.clone(),
@@ -199,7 +206,7 @@ impl Event {
             enable_on_exec: RelaxedBool::new(attr.has(AttrFlags::ENABLE_ON_EXEC)),
             attr, source, counter, key, cpu, context, shared, times, slices, layout, throttle, frequency, limit,
             has_side_effects, leader, next_member, previous_member, siblings, group_formats, next_watcher,
-            previous_watcher, rank, group_state, slices_run, review, watch,
+            previous_watcher, rank, group_state, slices_run, place, page_is_parked, review, watch,
         };
         let event = Arc::new_cyclic(build);
         event.begin_batch(1);
@@ -219,6 +226,7 @@ impl Event {
         copy.frequency.interval_ns.set(self.frequency.interval_ns.get());
         copy.frequency.is_calibrating.set(self.frequency.is_calibrating.get());
         copy.has_side_effects.set(self.has_side_effects.get());
+        copy.begin_batch(1);
         copy.watch.copy(&self.watch);
         copy
     }
@@ -271,6 +279,11 @@ impl Event {
 
     pub fn is_leader(&self, on: &OnCpu) -> bool {
         self.leader.get(on).is_none()
+    }
+
+    /// Whether no member of its group comes after it.
+    pub fn is_last(&self, on: &OnCpu) -> bool {
+        self.next_member.get(on).is_none()
     }
 
     /// This event and the later members of its group.

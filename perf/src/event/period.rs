@@ -13,7 +13,8 @@ pub(crate) const SECOND_NS: u64 = 1_000_000_000;
 /// While a frequency calibrates, each period is meant to last this many times as long as all before it. A program
 /// starts cold, at many cycles for each instruction, and a longer step would carry that rate far into its run.
 const CALIBRATION_STEP: u64 = 2;
-/// The largest batch, and the longest at the wanted rate. Its records may wait in the hardware's buffer, where no reader sees them.
+/// The largest batch, and the longest at the wanted rate. Its records may wait in the hardware's buffer, where no
+/// reader sees them.
 const MAX_BATCH: u64 = 16;
 const MAX_BATCH_NS: u64 = 4_000_000;
 
@@ -36,7 +37,8 @@ pub(crate) struct Frequency {
     pub interval_ns: RelaxedU64,
     /// It is still finding its first period, and takes no samples.
     pub is_calibrating: RelaxedBool,
-    /// The samples that are left of the batch, as a signed number. With a fixed period they never run out.
+    /// The samples that are left of the batch, as a signed number. With a fixed period they never run out, unless
+    /// samples have side effects: then none is ever left.
     countdown: RelaxedU64,
     /// The system time from which a sample ends the batch anyway, since the rate has fallen.
     deadline: RelaxedU64,
@@ -61,7 +63,8 @@ impl Frequency {
         }
     }
 
-    /// Counts a sample that was taken at `time`, and says whether it is time for [`Event::retune`].
+    /// Counts a sample that was taken at `time`, and says whether it has more to do than be written:
+    /// [`Event::retune`], or side effects.
     #[inline(always)]
     pub fn ends_batch(&self, time: u64) -> bool {
         self.countdown.add(u64::MAX) as i64 <= 0 || time > self.deadline.get()
@@ -113,14 +116,16 @@ impl Event {
 
     /// Begins the period after the one that has ended. Returns that one's length, and how many more have ended
     /// since, which get no sample.
-    #[inline]
+    #[inline(always)]
     pub fn next_period(&self) -> (u64, u64) {
         let (counter, period) = (&self.counter, self.counter.period());
         let late = counter.total().wrapping_sub(counter.due.add(period));
-        let skipped = if (late as i64) < 0 { 0 } else { late / period.max(1) + 1 };
-        if skipped != 0 {
-            counter.due.add(skipped * period);
+        if (late as i64) < 0 {
+            return (period, 0);
         }
+        core::hint::cold_path();
+        let skipped = late / period.max(1) + 1;
+        counter.due.add(skipped * period);
         (period, skipped)
     }
 
@@ -140,12 +145,14 @@ impl Event {
         if self.frequency.interval_ns.get() != 0 {
             self.counter.batch.set(samples);
             self.frequency.countdown.set(samples);
+        } else if self.has_side_effects.get() {
+            self.frequency.countdown.set(0);
         }
     }
 
     /// At the end of a batch. The period must not be adjusted while records that were taken under it are still to
     /// come, so that waits for the `last`. Returns whether the sample is to be taken.
-    #[cold]
+    #[inline(never)]
     pub fn retune(&self, now: u64, last: bool) -> bool {
         if last {
             self.adjust_period(now);

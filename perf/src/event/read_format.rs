@@ -6,9 +6,6 @@ use super::reading::{Reading, TaskReading};
 use super::{Event, Source};
 use crate::{abi::ReadFormat, event::layout::push_fields, sync::OnCpu};
 
-/// Gives the sum of an event's inherited copies.
-pub(crate) type ChildSums<'a> = Option<&'a (dyn Fn(&Event) -> Reading + Sync)>;
-
 const TIMES: ReadFormat = ReadFormat::TOTAL_TIME_ENABLED.union(ReadFormat::TOTAL_TIME_RUNNING);
 
 impl Event {
@@ -23,7 +20,7 @@ impl Event {
 
     /// Ends a time slice. The count must have been folded in.
     pub fn end_slice(&self, now: u64) {
-        self.slices.lock().cut(self.counter.total(), self.times_at(now).1);
+        self.slices.lock().cut(self.counter.total(), self.times_at(now).1, self.context.turns_in_order.get());
     }
 
     pub fn reset(&self, now: u64) {
@@ -35,7 +32,7 @@ impl Event {
     pub fn reading(&self, now: u64) -> Reading {
         let (enabled, running) = self.times_at(now);
         let mut log = *self.slices.lock();
-        log.cut(self.total(now), running);
+        log.cut(self.total(now), running, self.context.turns_in_order.get());
         Reading { count: self.count(now), enabled, running, lost: 0, slices: log.slices }
     }
 
@@ -44,42 +41,66 @@ impl Event {
         TaskReading { pid: self.context.pid, tid: self.context.tid, name, reading: self.reading(now) }
     }
 
-    /// The events that its read-out holds.
-    pub fn read_members<'a>(&'a self, on: &'a OnCpu) -> impl Iterator<Item = &'a Self> + Clone {
-        self.group_if(on, self.attr.read_format.contains(ReadFormat::GROUP))
-    }
-
     /// The length of the read-out in words.
-    #[inline]
     pub fn read_words(&self, on: &OnCpu) -> usize {
-        self.attr.read_format.words(self.read_members(on).count())
+        self.attr.read_format.words(self.leader(on).members(on).count())
     }
 
-    /// Gives `push` the read-out, of counts as they were last folded in.
+    /// Gives `push` the read-out of this copy alone, for a record. That can land in the middle of a change to the
+    /// group, so this counts the members, as [`read_words`](Self::read_words) does.
     #[inline(always)]
-    pub fn read_out(&self, on: &OnCpu, now: u64, children: ChildSums<'_>, mut push: impl FnMut(u64)) {
-        let (format, members) = (self.attr.read_format, self.read_members(on));
-        let group = format.contains(ReadFormat::GROUP);
-        if group {
-            push(members.clone().count() as u64);
+    pub fn read_out_own(&self, on: &OnCpu, now: u64, push: impl FnMut(u64)) {
+        let size = |leader: &Self| leader.members(on).count() as u64;
+        self.read_out(on, now, size, |_| Reading::default(), push);
+    }
+
+    /// Gives `push` the read-out, of counts as they were last folded in, each with that of its `children`.
+    #[inline(always)]
+    pub fn read_out(
+        &self,
+        on: &OnCpu,
+        now: u64,
+        size: impl Fn(&Self) -> u64,
+        children: impl Fn(&Self) -> Reading,
+        mut push: impl FnMut(u64),
+    ) {
+        let format = self.attr.read_format;
+        if format.contains(ReadFormat::GROUP) {
+            let leader = self.leader(on);
+            push(size(leader));
+            leader.push_times(format, now, &children, &mut push);
+            for member in leader.members(on) {
+                push(member.count(now).wrapping_add(children(member).count));
+                member.push_identity(format, &mut push);
+            }
+        } else {
+            push(self.count(now).wrapping_add(children(self).count));
+            self.push_times(format, now, &children, &mut push);
+            self.push_identity(format, &mut push);
         }
-        for (index, member) in members.enumerate() {
-            let Reading { count, enabled, running, .. } = children.map(|sum| sum(member)).unwrap_or_default();
-            let count = member.count(now).wrapping_add(count);
-            if !group {
-                push(count);
-            }
-            if index == 0 && format.intersects(TIMES) {
-                let times = member.times_at(now);
-                push_fields!(push, format, {
-                    ReadFormat::TOTAL_TIME_ENABLED => times.0 + enabled,
-                    ReadFormat::TOTAL_TIME_RUNNING => times.1 + running,
-                });
-            }
+    }
+
+    #[inline(always)]
+    fn push_identity(&self, format: ReadFormat, mut push: impl FnMut(u64)) {
+        push_fields!(push, format, {
+            ReadFormat::ID => self.shared.id,
+            ReadFormat::LOST => self.shared.lost.get(),
+        });
+    }
+
+    #[inline(always)]
+    fn push_times(
+        &self,
+        format: ReadFormat,
+        now: u64,
+        children: impl Fn(&Self) -> Reading,
+        mut push: impl FnMut(u64),
+    ) {
+        if format.intersects(TIMES) {
+            let ((enabled, running), more) = (self.times_at(now), children(self));
             push_fields!(push, format, {
-                ReadFormat::GROUP => count,
-                ReadFormat::ID => member.shared.id,
-                ReadFormat::LOST => member.shared.lost.get(),
+                ReadFormat::TOTAL_TIME_ENABLED => enabled + more.enabled,
+                ReadFormat::TOTAL_TIME_RUNNING => running + more.running,
             });
         }
     }

@@ -5,9 +5,16 @@
 //!
 //! That alone is too sure of itself when a rare phase has been missed, since the slices then all agree. So
 //! the spread is taken as if one more slice had been seen, with no events in it.
+//!
+//! Turns in a fixed order are a systematic sample. That is usually closer than a random one, but not for a workload
+//! that is nearly in step with it, and nothing in the slices shows which it is. So their spread counts for more.
 
 use alloc::string::String;
 use core::ops::AddAssign;
+
+/// How many times a slice's spread counts if the turns were in a fixed order. With this, the interval holds about as
+/// often for the workloads that are worst for that order as it does for those that are worst for a random one.
+const DESIGN_EFFECT: f64 = 3.0;
 
 /// An event's totals.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -42,6 +49,8 @@ pub struct TaskReading {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Slices {
     number: u64,
+    /// How many of them came in a fixed order.
+    in_order: u64,
     count: u64,
     time: u64,
     count_count: u128,
@@ -64,6 +73,7 @@ impl Slices {
         let product = |a, b| u128::from(a) * u128::from(b);
         *self += Self {
             number: 1,
+            in_order: 0,
             count,
             time,
             count_count: product(count, count),
@@ -84,7 +94,8 @@ impl Slices {
         let residuals = self.count_count as f64 - 2.0 * rate * self.count_time as f64
             + rate * rate * self.time_time as f64;
         let one_empty_slice = (self.count as f64 / n) * (self.count as f64 / n);
-        (residuals.max(0.0) + one_empty_slice) * n / (n - 1.0) / (time * time)
+        let weight = 1.0 + (DESIGN_EFFECT - 1.0) * self.in_order as f64 / n;
+        (weight * residuals.max(0.0) + one_empty_slice) * n / (n - 1.0) / (time * time)
     }
 }
 
@@ -97,9 +108,10 @@ pub(super) struct SliceLog {
 }
 
 impl SliceLog {
-    pub fn cut(&mut self, total: u64, running: u64) {
+    pub fn cut(&mut self, total: u64, running: u64, in_order: bool) {
         if running > self.running {
             self.slices.push(total.wrapping_sub(self.total), running - self.running);
+            self.slices.in_order += u64::from(in_order);
             (self.total, self.running) = (total, running);
         }
     }
@@ -112,6 +124,7 @@ impl SliceLog {
 impl AddAssign for Slices {
     fn add_assign(&mut self, other: Self) {
         self.number = self.number.wrapping_add(other.number);
+        self.in_order = self.in_order.wrapping_add(other.in_order);
         self.count = self.count.wrapping_add(other.count);
         self.time = self.time.wrapping_add(other.time);
         self.count_count = self.count_count.wrapping_add(other.count_count);
@@ -139,6 +152,7 @@ impl Reading {
         // slice's change of rate, which is near enough to its later part.
         let slices = Slices {
             number: new.number.saturating_sub(old.number),
+            in_order: new.in_order.saturating_sub(old.in_order),
             count: new.count.saturating_sub(old.count),
             time: new.time.saturating_sub(old.time),
             count_count: new.count_count.saturating_sub(old.count_count),

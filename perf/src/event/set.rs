@@ -22,12 +22,14 @@ impl<const RANKED: bool> EventSet<RANKED> {
     }
 
     /// Puts `event` in or takes it out, and says whether it was in before.
-    #[inline]
+    #[inline(always)]
     pub fn set(&mut self, event: &Event, wanted: bool) -> bool {
         let key = |event: &Event| if RANKED { event.rank.get() } else { event.stream_id };
         let found = self.0.binary_search_by_key(&key(event), |other| key(other));
         match found {
+            Err(index) if wanted && index == self.0.len() => self.0.push(event.share()),
             Err(index) if wanted => self.0.insert(index, event.share()),
+            Ok(index) if !wanted && index + 1 == self.0.len() => drop(self.0.pop()),
             Ok(index) if !wanted => drop(self.0.remove(index)),
             _ => {}
         }
@@ -36,12 +38,28 @@ impl<const RANKED: bool> EventSet<RANKED> {
 }
 
 impl EventSet<true> {
+    /// Moves the `chosen` events to the end, in their order, with new ranks from `ranks`.
+    pub fn send_back(&mut self, ranks: &mut u64, chosen: impl Fn(&Event) -> bool) {
+        // The last unbroken run of them goes first. It is usually the only one.
+        let (mut end, mut unseen) = (self.0.len(), self.0.len());
+        while let Some(last) = self.0[..unseen].iter().rposition(|event| chosen(event)) {
+            unseen = self.0[..last].iter().rposition(|event| !chosen(event)).map_or(0, |other| other + 1);
+            self.0[unseen..end].rotate_left(last + 1 - unseen);
+            end -= last + 1 - unseen;
+        }
+        give_ranks(&self.0[end..], ranks);
+    }
+
     /// Lets `shuffle` change the order, and gives out new ranks from `ranks`.
     pub fn reorder(&mut self, ranks: &mut u64, shuffle: impl FnOnce(&mut [Arc<Event>])) {
         shuffle(&mut self.0);
-        self.0.iter().zip(*ranks..).for_each(|(event, rank)| event.rank.set(rank));
-        *ranks += self.0.len() as u64;
+        give_ranks(&self.0, ranks);
     }
+}
+
+fn give_ranks(events: &[Arc<Event>], ranks: &mut u64) {
+    events.iter().zip(*ranks..).for_each(|(event, rank)| event.rank.set(rank));
+    *ranks += events.len() as u64;
 }
 
 impl<const RANKED: bool> Deref for EventSet<RANKED> {

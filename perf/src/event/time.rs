@@ -4,8 +4,8 @@
 //! context's clock. Stopping the context therefore stops all its events, on a counter or not, without
 //! touching them.
 //!
-//! A user page is the one copy. So the stopwatches are private to this file, and the two functions that start
-//! or stop one, [`ContextGuard::set_clock`] and [`ContextGuard::set_running`], also rewrite the pages.
+//! A user page is the one copy. So the stopwatches are private to this file, and the functions that start or stop
+//! one also rewrite the pages.
 
 use super::{Event, State, context::ContextGuard};
 use crate::platform::Platform;
@@ -26,7 +26,7 @@ impl Stopwatch {
     /// Its value when the driving clock reads `now`.
     pub fn at(&self, now: u64) -> u64 {
         let word = self.0.get();
-        (if word & 1 != 0 { now } else { 0 }).wrapping_add_signed(word as i64 >> 1)
+        ((word & 1) * now).wrapping_add_signed(word as i64 >> 1)
     }
 
     /// Starts or stops it, and says whether that was a change.
@@ -66,13 +66,27 @@ impl ContextGuard {
     #[inline(always)]
     pub fn set_running<P: Platform>(&self, on: &OnCpu, event: &Event, whole: bool, runs: bool, now: u64) {
         let (leader, clock) = (event.leader(on), self.context().clock.at(now));
+        let leader_is_on = leader.is(State::On);
         for member in event.group_if(on, whole) {
-            let enabled = leader.is(State::On) && member.is(State::On);
+            let enabled = leader_is_on && member.is(State::On);
             let moved = member.times.running.set_going(enabled && runs, clock);
             if let Some(key) = member.key.filter(|_| moved) {
                 self.set_watching(on, member, key, enabled && runs);
             }
             if member.times.enabled.set_going(enabled, clock) || moved {
+                member.refresh_page::<P>(on);
+            }
+        }
+    }
+
+    /// Starts or stops the running times of a group whose enabled times are right. `clock` is the context's time.
+    #[inline(always)]
+    pub fn give_counters<P: Platform>(&self, on: &OnCpu, leader: &Event, runs: bool, clock: u64) {
+        for member in leader.members(on) {
+            if member.times.enabled.is_going() && member.times.running.set_going(runs, clock) {
+                if let Some(key) = member.key {
+                    self.set_watching(on, member, key, runs);
+                }
                 member.refresh_page::<P>(on);
             }
         }

@@ -71,6 +71,11 @@ impl<C: ?Sized> Counter<C> {
         self.due.set(self.total.get().wrapping_add_signed(left));
     }
 
+    /// Moves the end of the period on by `events`.
+    pub fn extend(&self, events: u64) {
+        self.due.add(events);
+    }
+
     /// Whether the event keeps its counter but must not count, as when it is throttled.
     pub fn is_stopped(&self) -> bool {
         self.stopped.get()

@@ -48,6 +48,7 @@ impl Buffer {
         let written = self.ring.written();
         let passed = written > self.wake_beyond.get();
         if passed {
+            core::hint::cold_path();
             self.wake_beyond.set(written.next_multiple_of(self.watermark));
         }
         passed
@@ -67,8 +68,8 @@ impl Buffer {
     /// the two stores, so the lock need not be odd.
     #[inline]
     pub fn set_offset(&self, offset: u64) {
-        self.ring.page::<{ offset_of!(UserPage, offset) }>().store(offset, Relaxed);
-        let lock = self.ring.page::<LOCK>();
+        let (word, lock) = (self.ring.page::<{ offset_of!(UserPage, offset) }>(), self.ring.page::<LOCK>());
+        word.store(offset, Relaxed);
         lock.store(lock.load(Relaxed).wrapping_add(2) & !LOCK_CARRY, Release);
     }
 }

@@ -52,7 +52,7 @@ use alloc::alloc::{Layout, alloc_zeroed, dealloc};
 use alloc::vec::Vec;
 use core::mem::{ManuallyDrop, offset_of};
 use core::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicU64, fence};
+use core::sync::atomic::{AtomicU64, fence};
 use core::{marker::PhantomData, ptr::NonNull};
 
 pub(crate) use self::buffer::Buffer;
@@ -79,14 +79,15 @@ pub struct Ring {
     /// Turns a position into the offset of a word in the data.
     mask: u64,
     direction: u64,
-    /// Where [`Cell::Oldest`] is in the user page.
-    oldest: usize,
+    /// The word of the user page that is [`Cell::Oldest`].
+    oldest: NonNull<AtomicU64>,
     reserved: AtomicU64,
     depth: AtomicU64,
     scribbled: AtomicU64,
     /// Records dropped, and not yet reported in the ring.
     pub(crate) lost: AtomicU64,
-    paused: AtomicBool,
+    /// The capacity, or zero while it is paused.
+    room: AtomicU64,
 }
 
 // SAFETY: the ring owns `memory`, and touches it only through atomics, but for `Reservation::push_with`.
@@ -104,17 +105,19 @@ impl Ring {
         let capacity = (data_pages * PAGE_SIZE) as u64;
         // SAFETY: the layout is at least a page.
         let memory = NonNull::new(unsafe { alloc_zeroed(Self::layout(capacity)) });
+        let memory = memory.ok_or_else(|| ErrorKind::NoMemory.because("there is no memory for the ring"))?;
         let ring = Self {
-            memory: memory.ok_or_else(|| ErrorKind::NoMemory.because("there is no memory for the ring"))?,
+            memory,
             capacity,
             mask: capacity.saturating_sub(8),
             direction: if backward { u64::MAX } else { 1 },
-            oldest: if overwrite { HEAD } else { TAIL },
+            // SAFETY: both lie in the first page.
+            oldest: unsafe { memory.add(if overwrite { HEAD } else { TAIL }) }.cast(),
             reserved: AtomicU64::new(0),
             depth: AtomicU64::new(0),
             scribbled: AtomicU64::new(0),
             lost: AtomicU64::new(0),
-            paused: AtomicBool::new(false),
+            room: AtomicU64::new(capacity),
         };
         ring.page::<{ offset_of!(UserPage, size) }>().store(96, Relaxed);
         ring.page::<{ offset_of!(UserPage, data_offset) }>().store(PAGE_SIZE as u64, Relaxed);
@@ -157,7 +160,7 @@ impl Ring {
     /// Appends the unread records to `out`, oldest first, and frees their space. Only one reader may do
     /// so. A ring that overwrites or runs backward gives nothing; see [`snapshot`](Self::snapshot).
     pub fn drain(&self, out: &mut Vec<u8>) {
-        if self.oldest == TAIL && self.direction == 1 {
+        if self.oldest == NonNull::from(self.page::<TAIL>()) && self.direction == 1 {
             Protocol::drain(self, out);
         }
     }
@@ -183,7 +186,7 @@ impl Ring {
     }
 
     pub(crate) fn pause(&self, paused: bool) {
-        self.paused.store(paused, Relaxed);
+        self.room.store(if paused { 0 } else { self.capacity }, Relaxed);
     }
 
     /// How many reservations are open.
@@ -210,9 +213,6 @@ impl Ring {
     /// Claims `words`, for the caller to fill with whole records.
     #[inline(always)]
     pub(crate) fn reserve_raw<'a>(&'a self, _: &'a OnCpu, words: usize) -> Option<Reservation<'a>> {
-        if self.paused.load(Relaxed) {
-            return None;
-        }
         let size = words as u64 * 8;
         let Some(start) = self.begin(size) else {
             self.finish();
@@ -220,8 +220,8 @@ impl Ring {
         };
         // SAFETY: `begin` succeeded, so there are data pages after the first.
         let data = unsafe { self.memory.add(PAGE_SIZE) };
-        let (ring, mask, position) = (self, self.mask, start);
-        Some(Reservation { ring, data, mask, start, size, position, cpu: PhantomData })
+        let (ring, mask, offset) = (self, self.mask, start & self.mask);
+        Some(Reservation { ring, data, mask, start, size, offset, cpu: PhantomData })
     }
 
     fn cell(&self, cell: Cell) -> &AtomicU64 {
@@ -229,7 +229,7 @@ impl Ring {
             Cell::Head => self.page::<HEAD>(),
             Cell::Tail => self.page::<TAIL>(),
             // SAFETY: it is one of those two.
-            Cell::Oldest => unsafe { self.memory.add(self.oldest).cast().as_ref() },
+            Cell::Oldest => unsafe { self.oldest.as_ref() },
             Cell::Reserved => &self.reserved,
             Cell::Depth => &self.depth,
             Cell::Scribbled => &self.scribbled,
@@ -252,6 +252,10 @@ fn oldest_first(bytes: &[u8]) -> Vec<u8> {
 impl Protocol for Ring {
     fn capacity(&self) -> u64 {
         self.capacity
+    }
+
+    fn room(&self) -> u64 {
+        self.room.load(Relaxed)
     }
 
     fn direction(&self) -> u64 {
@@ -290,7 +294,8 @@ pub struct Reservation<'a> {
     mask: u64,
     start: u64,
     size: u64,
-    position: u64,
+    /// Where in the data the next word goes. It has no bit beyond the mask.
+    offset: u64,
     cpu: PhantomData<&'a OnCpu>,
 }
 
@@ -298,9 +303,9 @@ impl Reservation<'_> {
     /// Writes the next word. Words beyond the reserved number spoil other records.
     pub fn push(&mut self, word: u64) {
         // SAFETY: the mask keeps the word aligned and inside the ring's data pages.
-        let cell: &AtomicU64 = unsafe { self.data.add((self.position & self.mask) as usize).cast().as_ref() };
+        let cell: &AtomicU64 = unsafe { self.data.add(self.offset as usize).cast().as_ref() };
         cell.store(word, Relaxed);
-        self.position = self.position.wrapping_add(8);
+        self.offset = (self.offset + 8) & self.mask;
     }
 
     pub(crate) fn push_all(&mut self, words: &[u64]) {
@@ -324,10 +329,10 @@ impl Reservation<'_> {
         words: usize,
         mut fill: impl FnMut(usize, &mut [u8]) -> usize,
     ) -> usize {
-        let left = self.size.saturating_sub(self.position.wrapping_sub(self.start));
+        let left = self.size.saturating_sub(self.offset.wrapping_sub(self.start) & self.mask);
         let (room, mut filled) = ((words * 8).min(left as usize), 0);
         while filled < room {
-            let offset = (self.position.wrapping_add(filled as u64) & self.mask) as usize;
+            let offset = ((self.offset + filled as u64) & self.mask) as usize;
             let length = (room - filled).min(self.ring.capacity as usize - offset);
             // SAFETY: the piece lies in the data pages, and in this reservation, which readers do not get before the
             // commit. Only in a ring that overwrites can a snapshot or a nested writer reach it meanwhile. That
@@ -340,7 +345,7 @@ impl Reservation<'_> {
                 break;
             }
         }
-        self.position = self.position.wrapping_add(room as u64);
+        self.offset = (self.offset + room as u64) & self.mask;
         filled
     }
 

@@ -13,6 +13,7 @@
 //! `tail` may hold anything, since programs can write to it. A wild one only makes the ring look full.
 
 use alloc::vec::Vec;
+use core::hint::cold_path;
 use core::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::compiler_fence;
 
@@ -35,6 +36,10 @@ pub(crate) enum Cell {
 pub(crate) trait Protocol {
     /// The data's bytes: zero, or a power of two.
     fn capacity(&self) -> u64;
+    /// How many of them may be claimed now.
+    fn room(&self) -> u64 {
+        self.capacity()
+    }
     /// 1, or in a backward ring -1.
     fn direction(&self) -> u64;
     fn load(&self, cell: Cell, order: Ordering) -> u64;
@@ -54,13 +59,15 @@ pub(crate) trait Protocol {
             let old = self.load(Cell::Reserved, Relaxed);
             let new = old.wrapping_add(size.wrapping_mul(direction));
             let used = new.wrapping_sub(self.load(Cell::Oldest, Acquire)).wrapping_mul(direction);
-            if used >= self.capacity() {
+            if used >= self.room() {
+                cold_path();
                 return None;
             }
             if self.swap_if(Cell::Reserved, old, new) {
                 self.fence(Release);
                 return Some(if direction == 1 { old } else { new });
             }
+            cold_path();
         }
     }
 
@@ -70,6 +77,7 @@ pub(crate) trait Protocol {
         compiler_fence(SeqCst);
         let depth = self.load(Cell::Depth, Relaxed);
         if depth > 1 {
+            cold_path();
             return self.store(Cell::Depth, depth - 1, Relaxed);
         }
         loop {
@@ -83,6 +91,7 @@ pub(crate) trait Protocol {
             if self.load(Cell::Reserved, Relaxed) == head {
                 return;
             }
+            cold_path();
             self.store(Cell::Depth, 1, Relaxed);
             compiler_fence(SeqCst);
         }

@@ -1,6 +1,7 @@
 //! From the end of a period to a record in a ring. All of this runs at any level, NMIs included, so it never
 //! waits, allocates or calls a driver.
 
+mod chain;
 pub(crate) mod output;
 pub(crate) mod overflow;
 pub(crate) mod switch;
@@ -9,7 +10,7 @@ pub(crate) mod write;
 
 use alloc::sync::Arc;
 
-use crate::sync::{IrqsOff, NmiPtr, OnCpu, RelaxedBool, RelaxedU64, StaticPtr};
+use crate::sync::{IrqsOff, NmiPtr, OnCpu, RelaxedBool, RelaxedU64, StaticPtr, Stay};
 use crate::trace::{Text, Tracepoint};
 use crate::{event::context::Context, ring::wakeup::WakeupQueue};
 use throttle::Echoes;
@@ -17,6 +18,7 @@ use throttle::Echoes;
 /// What an administrator has set, for all CPUs.
 pub(crate) struct Tunables {
     pub rotation_ns: RelaxedU64,
+    pub adaptive_slices: RelaxedBool,
     pub max_sample_rate: RelaxedU64,
 }
 
@@ -44,7 +46,17 @@ pub(crate) struct PerCpu {
 #[derive(Clone, Copy)]
 pub(crate) struct Here<'a> {
     pub cpu: &'a PerCpu,
-    pub on: &'a OnCpu,
+    stay: Stay<'a>,
+}
+
+impl<'a> Here<'a> {
+    pub fn new(cpu: &'a PerCpu, on: &'a OnCpu) -> Self {
+        Self { cpu, stay: Stay::new(on) }
+    }
+
+    pub fn on(self) -> &'a OnCpu {
+        self.stay.token()
+    }
 }
 
 /// A CPU's part of the [`Statistics`](crate::Statistics).
@@ -75,6 +87,7 @@ impl PerCpu {
     }
 
     /// Wakes readers and raises signals, unless they are being held back.
+    #[inline]
     pub fn deliver_wakeups(&self, irqs: &IrqsOff) {
         if !self.echoes.holding.get() {
             self.wakeups.deliver(irqs);

@@ -28,8 +28,13 @@ pub(crate) struct Output<'a> {
 impl<'a> Output<'a> {
     /// The output of an event that may run on this CPU, about the running task.
     pub fn of(here: Here<'a>, event: &'a Event, time: u64) -> Option<Self> {
-        let buffer = event.shared.output.get(here.on)?;
-        Some(Self { here, event, buffer, ids: here.cpu.current_ids.get(), time })
+        Some(Self::to(event.shared.output.get(here.on())?, here, event, time))
+    }
+
+    /// The same, where that is known to be `buffer`.
+    #[inline(always)]
+    pub fn to(buffer: &'a Buffer, here: Here<'a>, event: &'a Event, time: u64) -> Self {
+        Self { here, event, buffer, ids: here.cpu.current_ids.get(), time }
     }
 
     /// The time on the event's own clock.
@@ -38,22 +43,42 @@ impl<'a> Output<'a> {
         self.event.stamp(self.time)
     }
 
-    /// Begins a record of `words`, its header included, after a LOST record if one is owed. If there is no
-    /// room, it is counted as lost.
+    /// Reserves `words` for a record with its header, after a LOST record if one is owed.
     #[inline(always)]
-    pub fn begin(self, type_: u32, misc: u16, words: usize) -> Option<Reservation<'a>> {
-        let ring = &self.buffer.ring;
-        let lost_words = if ring.lost.load(Relaxed) == 0 { 0 } else { 3 + self.id_words() };
-        let Some(mut record) = ring.reserve_raw(self.here.on, lost_words + words) else {
-            count_lost(self.event, self.buffer, 1);
-            return None;
-        };
-        if lost_words != 0 {
-            record.header(record_type::LOST, 0, lost_words);
-            record.push_all(&[self.event.shared.id, ring.lost.swap(0, Relaxed)]);
-            self.push_id(&mut record);
+    pub fn begin(self, words: usize) -> Option<Reservation<'a>> {
+        if self.buffer.ring.unreported_lost() == 0 {
+            return self.reserve(words);
         }
-        record.header(type_, misc, words);
+        Self::begin_with_lost(self.here, self.event, self.buffer, self.ids, self.time, words)
+    }
+
+    /// The same, whether or not one is owed. If there is no room, a record is counted as lost.
+    #[inline(always)]
+    pub fn reserve(self, words: usize) -> Option<Reservation<'a>> {
+        let record = self.buffer.ring.reserve_raw(self.here.on(), words);
+        if record.is_none() {
+            count_lost(self.event, self.buffer, 1);
+        }
+        record
+    }
+
+    /// Writes a LOST record, with room for `words` after it. The parts of the output come in registers.
+    #[cold]
+    #[inline(never)]
+    fn begin_with_lost(
+        here: Here<'a>,
+        event: &'a Event,
+        buffer: &'a Buffer,
+        ids: u64,
+        time: u64,
+        words: usize,
+    ) -> Option<Reservation<'a>> {
+        let out = Self { here, event, buffer, ids, time };
+        let lost_words = 3 + out.id_words();
+        let mut record = out.reserve(lost_words + words)?;
+        record.header(record_type::LOST, 0, lost_words);
+        record.push_all(&[event.shared.id, buffer.ring.lost.swap(0, Relaxed)]);
+        out.push_id(&mut record);
         Some(record)
     }
 
@@ -70,7 +95,9 @@ impl<'a> Output<'a> {
     /// whether there was room.
     pub fn record<P: Platform>(self, type_: u32, misc: u16, words: usize, body: Body<'_>) -> bool {
         trace!(Function { ip: Hex(Self::record::<P> as *const () as u64), parent_ip: Hex(0) });
-        let Some(mut record) = self.begin(type_, misc, 1 + words + self.id_words()) else { return false };
+        let words = 1 + words + self.id_words();
+        let Some(mut record) = self.begin(words) else { return false };
+        record.header(type_, misc, words);
         body(&mut record);
         self.push_id(&mut record);
         self.end::<P>(record);

@@ -54,7 +54,7 @@ pub(crate) fn end_of_tick(now: u64) -> u64 {
 }
 
 /// Counts an interrupt of `event` towards the cap.
-#[inline]
+#[inline(always)]
 pub(crate) fn count_interrupt<P: Platform>(here: Here<'_>, event: &Event, now: u64) -> Verdict {
     if now >= event.throttle.tick_end.get() {
         begin_tick::<P>(here.cpu, event, now);
@@ -66,14 +66,17 @@ pub(crate) fn count_interrupt<P: Platform>(here: Here<'_>, event: &Event, now: u
 #[cold]
 fn begin_tick<P: Platform>(cpu: &PerCpu, event: &Event, now: u64) {
     let (state, cap) = (&event.throttle, cpu.tunables.max_sample_rate.get().div_ceil(SECOND_NS / TICK_NS));
-    let used = if state.tick_end.get() == 0 { 0 } else { cap.saturating_sub(state.allowance.get()) };
+    let (is_first, left) = (state.tick_end.get() == 0, state.allowance.get());
     state.tick_end.set(end_of_tick(now));
     state.allowance.set(cap);
     // An event that counts the handler's own exit can interrupt again before anything else has run. If
     // the handler is slow, that stays under the cap for ever. So once in a while, ask for
     // an ordinary interrupt, and throttle if the last one has still not got through.
-    let counts_handler = event.pmu().is_some() && !event.attr.has(AttrFlags::EXCLUDE_KERNEL);
-    if counts_handler && state.unchecked.add(used) >= cap.min(MAX_UNCHECKED) {
+    if event.attr.has(AttrFlags::EXCLUDE_KERNEL) || event.pmu().is_none() {
+        return;
+    }
+    let used = if is_first { 0 } else { cap.saturating_sub(left) };
+    if state.unchecked.add(used) >= cap.min(MAX_UNCHECKED) {
         state.unchecked.set(0);
         if state.progress.get() == cpu.progress.get() {
             state.allowance.set(1);
@@ -85,9 +88,9 @@ fn begin_tick<P: Platform>(cpu: &PerCpu, event: &Event, now: u64) {
 
 #[cold]
 fn throttle<P: Platform>(here: Here<'_>, event: &Event, now: u64) -> Verdict {
-    let leader = event.leader(here.on);
+    let leader = event.leader(here.on());
     // A member may have joined, or been enabled again, since the group was throttled.
-    leader.members(here.on).for_each(|member| member.counter.stopped.set(true));
+    leader.members(here.on()).for_each(|member| member.counter.stopped.set(true));
     stop::<P>(leader);
     if !leader.throttle.throttled.get() {
         leader.throttle.throttled.set(true);
@@ -109,7 +112,7 @@ pub(crate) fn stop<P: Platform>(event: &Event) {
 pub(crate) fn unthrottle<P: Platform>(here: Here<'_>, context: &ContextGuard, now: u64) {
     for leader in context.events.iter().filter(|event| event.throttle.throttled.take()) {
         log::<P>(here, leader, record_type::UNTHROTTLE, now);
-        for member in leader.members(here.on) {
+        for member in leader.members(here.on()) {
             member.counter.stopped.set(false);
             // This matters only before the tick's end, when a context switch cuts the throttling short.
             member.throttle.allowance.set((member.throttle.allowance.get() as i64).max(1) as u64);
@@ -119,7 +122,7 @@ pub(crate) fn unthrottle<P: Platform>(here: Here<'_>, context: &ContextGuard, no
 
 /// The record is the leader's, unless only another member has a ring.
 fn log<P: Platform>(here: Here<'_>, leader: &Event, type_: u32, now: u64) {
-    if let Some(out) = leader.members(here.on).find_map(|member| Output::of(here, member, now)) {
+    if let Some(out) = leader.members(here.on()).find_map(|member| Output::of(here, member, now)) {
         out.record_words::<P>(type_, &[out.stamp(), out.event.shared.id, out.event.stream_id]);
     }
 }

@@ -4,19 +4,18 @@
 //! The call chain can fault, so it is gathered before the reservation. The user stack is too large for that,
 //! and its faults are tolerated inside.
 
-use arrayvec::ArrayVec;
+use core::mem::MaybeUninit;
 
 use super::Here;
+use super::chain::{CHAIN_WORDS, call_chain};
 use super::output::{Output, count_lost};
-use crate::abi::{
-    AttrFlags, CONTEXT_KERNEL, CONTEXT_USER, DATA_SRC_UNKNOWN, MAX_STACK, SampleType as S, misc, record_type,
-    reg,
-};
+use crate::abi::{DATA_SRC_UNKNOWN, SampleType as S, misc, record_type, reg};
 use crate::event::Event;
-use crate::event::layout::{LEADING, push_fields};
+use crate::event::layout::{MIDDLE, TRAILING, push_fields};
 use crate::pmu::{Payload, Precise};
 use crate::ring::{MAX_RECORD_WORDS, Reservation};
-use crate::{platform::Platform, trace, trace::WriteSample};
+use crate::trace::{Trace, WriteSample};
+use crate::{platform::Platform, trace};
 
 /// The fields that cannot be asked for.
 pub(crate) const UNSUPPORTED: S = S::TRANSACTION.union(S::AUX).union(S::CGROUP);
@@ -24,106 +23,129 @@ pub(crate) const UNSUPPORTED: S = S::TRANSACTION.union(S::AUX).union(S::CGROUP);
 /// `PERF_SAMPLE_REGS_ABI_64`.
 const ABI_64: u64 = 2;
 
+/// What most samples have.
+pub(crate) const NO_PAYLOAD: &Payload<'_> = &Payload::EMPTY;
+
 /// What a sample's source says.
 pub(crate) struct SampleData<'a, P: Platform> {
     /// Where the event happened.
-    pub at: Precise<'a>,
+    pub at: &'a Precise<'a>,
     /// Where the CPU was interrupted, unless it is still there.
     pub regs: Option<&'a P::Regs>,
     pub time: u64,
     pub period: u64,
-    pub payload: Payload<'a>,
+    pub payload: &'a Payload<'a>,
 }
 
-impl<'a, P: Platform> SampleData<'a, P> {
-    /// A sample of `regs`, or else of the kernel at an address that the caller sets.
-    pub fn at(regs: Option<&'a P::Regs>, time: u64, period: u64) -> Self {
-        let (ip, user) = regs.map_or((0, false), |regs| (P::register(regs, reg::IP), P::is_user(regs)));
-        let at = Precise { ip, user, ..Precise::default() };
-        Self { at, regs, time, period, payload: Payload::default() }
-    }
+/// The place of a sample that has only the `regs` of the interrupted code.
+#[inline(always)]
+pub(crate) fn place<P: Platform>(regs: &P::Regs) -> Precise<'static> {
+    Precise { ip: P::register(regs, reg::IP), user: P::is_user(regs), ..Precise::default() }
 }
 
 /// What the fields that are not at hand are written from.
 struct Gathered<'a, P: Platform> {
     regs: &'a P::Regs,
     user: Option<&'a P::Regs>,
-    chain: ArrayVec<u64, { MAX_STACK as usize + 2 }>,
+    chain: &'a [u64],
     stack_words: usize,
 }
 
 #[inline(always)]
-pub(crate) fn write_sample<P: Platform>(out: Output<'_>, data: SampleData<'_, P>) {
-    let (Event { layout, shared, .. }, raw) = (out.event, data.payload.raw.1);
-    trace!(WriteSample { id: shared.id });
-    let words = usize::from(layout.fixed_words) + if layout.fields.contains(S::RAW) { raw.len() } else { 0 };
-    if layout.gathers || words > MAX_RECORD_WORDS {
-        gather_and_write(out.here, out.event, SampleData::<P> { ..data }, words);
-    } else {
-        write_fields(out, &data, None, words);
+pub(crate) fn write_sample<P: Platform>(here: Here<'_>, event: &Event, data: &SampleData<'_, P>) {
+    if event.layout.gathers { gather_and_write(here, event, data) } else { write_at_hand(here, event, data) }
+}
+
+/// Writes a sample that has no field to gather. It leaves whatever is out of the ordinary to a call at its end, and so
+/// keeps nothing on the stack.
+#[inline(never)]
+fn write_at_hand<P: Platform>(here: Here<'_>, event: &Event, data: &SampleData<'_, P>) {
+    let Some(buffer) = event.shared.output.get(here.on()) else { return };
+    let words = event.layout.words(data.payload);
+    if WriteSample::is_on() || words > MAX_RECORD_WORDS || buffer.ring.unreported_lost() != 0 {
+        return gather_and_write(here, event, data);
+    }
+    let out = Output::to(buffer, here, event, data.time);
+    if let Some(record) = out.reserve(words) {
+        write_fields(out, record, data, None, words);
     }
 }
 
 #[inline(never)]
-fn gather_and_write<P: Platform>(here: Here<'_>, event: &Event, data: SampleData<'_, P>, mut words: usize) {
-    let Some(out) = Output::of(here, event, data.time) else { return };
-    let (attr, has) = (&event.attr, |field| event.layout.fields.contains(field));
-    let current = data.regs.is_none().then(P::current_regs);
-    let Some(regs) = data.regs.or(current.as_ref()) else { return };
-    let entry = if P::is_user(regs) { None } else { P::user_regs() };
-    let user = if P::is_user(regs) { Some(regs) } else { entry.as_ref() };
-    let mut gathered = Gathered::<P> { regs, user, chain: ArrayVec::new(), stack_words: 0 };
-    if has(S::CALLCHAIN) {
-        gathered.call_chain(event);
-        words += gathered.chain.len();
+fn gather_and_write<P: Platform>(here: Here<'_>, event: &Event, data: &SampleData<'_, P>) {
+    let Some(buffer) = event.shared.output.get(here.on()) else { return };
+    trace!(WriteSample { id: event.shared.id });
+    let (attr, fields) = (&event.attr, event.layout.fields);
+    let (current, entry);
+    let (regs, user) = match data.regs {
+        Some(regs) if P::is_user(regs) => (regs, Some(regs)),
+        regs => {
+            (current, entry) = (regs.cloned().unwrap_or_else(P::current_regs), P::user_regs());
+            (&current, entry.as_ref())
+        }
+    };
+    let mut room = [MaybeUninit::uninit(); CHAIN_WORDS];
+    let (mut chain, mut stack_words) = (&[][..], 0);
+    if fields.contains(S::CALLCHAIN) {
+        chain = call_chain::<P>(event, regs, user, &mut room);
     }
-    words += if has(S::READ) { event.read_words(out.here.on) } else { 0 };
-    words += if has(S::BRANCH_STACK) { 3 * data.payload.branches.len() } else { 0 };
-    words +=
-        if has(S::REGS_USER) && user.is_some() { attr.sample_regs_user.count_ones() as usize } else { 0 };
-    if has(S::STACK_USER) && user.is_some() {
-        gathered.stack_words =
-            (attr.sample_stack_user as usize / 8).min(MAX_RECORD_WORDS.saturating_sub(words + 1));
-        words += gathered.stack_words + usize::from(gathered.stack_words > 0);
+    let mut words = event.layout.words(data.payload) + chain.len();
+    if fields.intersects(S::READ | S::BRANCH_STACK | S::REGS_USER | S::STACK_USER) {
+        words += if fields.contains(S::READ) { event.read_words(here.on()) } else { 0 };
+        words += if fields.contains(S::BRANCH_STACK) { 3 * data.payload.branches.len() } else { 0 };
+        if fields.contains(S::REGS_USER) && user.is_some() {
+            words += attr.sample_regs_user.count_ones() as usize;
+        }
+        if fields.contains(S::STACK_USER) && user.is_some() {
+            stack_words =
+                (attr.sample_stack_user as usize / 8).min(MAX_RECORD_WORDS.saturating_sub(words + 1));
+            words += stack_words + usize::from(stack_words > 0);
+        }
     }
-    if words <= MAX_RECORD_WORDS {
-        write_fields(out, &data, Some(&gathered), words);
-    } else {
-        count_lost(event, out.buffer, 1);
+    let out = Output::to(buffer, here, event, data.time);
+    if words > MAX_RECORD_WORDS {
+        count_lost(event, buffer, 1);
+    } else if let Some(record) = out.begin(words) {
+        write_fields(out, record, data, Some(&Gathered::<P> { regs, user, chain, stack_words }), words);
     }
 }
 
 #[inline(always)]
 fn write_fields<P: Platform>(
     out: Output<'_>,
+    mut record: Reservation<'_>,
     data: &SampleData<'_, P>,
     gathered: Option<&Gathered<'_, P>>,
     words: usize,
 ) {
     let (event, SampleData { at, payload, .. }) = (out.event, data);
     let misc = if at.user { misc::USER } else { misc::KERNEL } | if at.exact { misc::EXACT_IP } else { 0 };
-    let Some(mut record) = out.begin(record_type::SAMPLE, misc, words) else { return };
+    record.header(record_type::SAMPLE, misc, words);
     let fields = event.layout.fields;
     push_fields!(|word| record.push(word), fields, {
         S::IDENTIFIER => event.shared.id,
         S::IP => at.ip,
-        S::TID => out.ids,
-        S::TIME => out.stamp(),
-        S::ADDR => at.addr,
-        S::ID => event.shared.id,
-        S::STREAM_ID => event.stream_id,
-        S::CPU => out.here.cpu.id.into(),
-        S::PERIOD => data.period,
+        S::TID => out.here.cpu.current_ids.get(),
+        S::TIME => event.stamp(data.time),
     });
-    if !LEADING.contains(fields) {
-        let wants = |field| gathered.filter(|_| fields.intersects(field));
-        if wants(S::READ).is_some() {
-            event.read_out(out.here.on, P::now(), None, |word| record.push(word));
-        }
-        if let Some(Gathered { chain, .. }) = wants(S::CALLCHAIN) {
-            record.push(chain.len() as u64);
-            record.push_all(chain);
-        }
+    if fields.intersects(MIDDLE) {
+        push_fields!(|word| record.push(word), fields, {
+            S::ADDR => at.addr,
+            S::ID => event.shared.id,
+            S::STREAM_ID => event.stream_id,
+            S::CPU => out.here.cpu.id.into(),
+        });
+    }
+    push_fields!(|word| record.push(word), fields, { S::PERIOD => data.period, });
+    let wants = |field| gathered.filter(|_| fields.intersects(field));
+    if wants(S::READ).is_some() {
+        event.read_out_own(out.here.on(), P::now(), |word| record.push(word));
+    }
+    if let Some(Gathered { chain, .. }) = wants(S::CALLCHAIN) {
+        record.push(chain.len() as u64);
+        record.push_all(chain);
+    }
+    if fields.intersects(TRAILING) {
         if fields.contains(S::RAW) {
             let (first, rest) = payload.raw;
             record.push((4 + 8 * rest.len() as u64) | u64::from(first) << 32);
@@ -169,6 +191,7 @@ fn write_fields<P: Platform>(
     out.end::<P>(record);
 }
 
+#[inline(always)]
 fn push_registers<R>(record: &mut Reservation, regs: Option<&R>, mask: u64, get: impl Fn(&R, usize) -> u64) {
     record.push(if regs.is_some() { ABI_64 } else { 0 });
     let mut rest = mask;
@@ -179,27 +202,8 @@ fn push_registers<R>(record: &mut Reservation, regs: Option<&R>, mask: u64, get:
 }
 
 impl<P: Platform> Gathered<'_, P> {
-    /// Collects the call chain. It uses only the interrupt's registers: the stack has moved on since a precise
-    /// record was written, so that record's registers would find false frames in it.
-    fn call_chain(&mut self, event: &Event) {
-        let (flags, chain) = (event.attr.flags, &mut self.chain);
-        let no_kernel = flags.intersects(AttrFlags::EXCLUDE_CALLCHAIN_KERNEL | AttrFlags::EXCLUDE_KERNEL);
-        let kernel = Some(self.regs).filter(|regs| !no_kernel && !P::is_user(regs));
-        let user = self.user.filter(|_| !flags.contains(AttrFlags::EXCLUDE_CALLCHAIN_USER));
-        // Markers are not frames, so each raises the limit.
-        let mut limit = event.layout.max_stack;
-        for (marker, regs) in [(CONTEXT_KERNEL, kernel), (CONTEXT_USER, user)] {
-            if let Some(regs) = regs.filter(|_| chain.len() < limit) {
-                limit += 1;
-                let mut push = |word| chain.try_push(word).is_ok() && chain.len() < limit;
-                if push(marker) && push(P::register(regs, reg::IP)) {
-                    P::call_chain(regs, push);
-                }
-            }
-        }
-    }
-
     /// Writes the room for the user stack, copies as much as can be read, then says how many bytes that was.
+    #[inline(always)]
     fn push_stack(&self, record: &mut Reservation<'_>) {
         record.push(self.stack_words as u64 * 8);
         if let Some(top) = self.user.filter(|_| self.stack_words > 0).map(|user| P::register(user, reg::SP)) {

@@ -5,11 +5,14 @@
 
 use alloc::sync::Arc;
 
-use super::{Scheduler, cpu::CpuGuard};
+use super::Scheduler;
+use super::cpu::{Cpu, CpuGuard};
 use crate::event::context::{Context, ContextGuard, Slots, THREAD};
 use crate::event::{Event, State};
 use crate::platform::{Platform, masked};
 use crate::sync::IrqsOff;
+
+type Work<'a, P, R> = dyn FnMut(&mut Access<'_, '_, P>) -> R + Send + 'a;
 
 /// A held context, on a busy CPU.
 pub(crate) struct Access<'a, 'b, P: Platform> {
@@ -30,61 +33,73 @@ pub(crate) fn with_context<P: Platform, R: Send>(
     context: &Arc<Context>,
     mut work: impl FnMut(&mut Access<'_, '_, P>) -> R + Send,
 ) -> R {
-    let first = masked::<P, _>(
+    // A program that measures itself asks about the running task, which this CPU holds already.
+    let done = masked::<P, _>(
         #[inline(always)]
-        |irqs| try_here(irqs, context, &mut work),
+        |irqs| {
+            let cpu = P::cpu().filter(|cpu| cpu.state.current.is(context))?;
+            Some(run(cpu, irqs, None, false, &mut work))
+        },
     );
-    first.unwrap_or_else(|holder| chase::<P, R>(holder, context, &mut { work }))
+    match done {
+        Some(result) => result,
+        None => chase::<P, R>(context, &mut { work }),
+    }
 }
 
 /// Tries `work` wherever the context is, until it finds it there.
 #[cold]
-fn chase<P: Platform, R: Send>(
-    mut holder: u32,
-    context: &Arc<Context>,
-    mut work: &mut (dyn FnMut(&mut Access<'_, '_, P>) -> R + Send),
-) -> R {
-    let mut attempt = |irqs: &IrqsOff| try_here(irqs, context, &mut work);
+#[inline(never)]
+fn chase<P: Platform, R: Send>(context: &Arc<Context>, work: &mut Work<'_, P, R>) -> R {
+    let mut attempt = |irqs: &IrqsOff| try_here(irqs, context, work);
+    let mut outcome = masked::<P, _>(&mut attempt);
     loop {
-        let mut outcome = Err(holder);
-        if holder == THREAD || P::cpu().is_some_and(|cpu| cpu.state.id == holder) {
-            core::hint::spin_loop();
-            outcome = masked::<P, _>(&mut attempt);
-        } else {
-            P::run_on(holder, &mut |irqs| outcome = attempt(irqs));
-        }
         match outcome {
             Ok(result) => return result,
-            Err(next) => holder = next,
+            Err(holder) if holder == THREAD || P::cpu().is_some_and(|cpu| cpu.state.id == holder) => {
+                core::hint::spin_loop();
+                outcome = masked::<P, _>(&mut attempt);
+            }
+            Err(holder) => P::run_on(holder, &mut |irqs| outcome = attempt(irqs)),
         }
     }
 }
 
 /// Runs `work` on this CPU, or says who has the context.
-#[inline(always)]
 fn try_here<P: Platform, R>(
     irqs: &IrqsOff,
     context: &Arc<Context>,
-    work: &mut impl FnMut(&mut Access<'_, '_, P>) -> R,
+    mut work: &mut Work<'_, P, R>,
 ) -> Result<R, u32> {
     let cpu = P::cpu().expect("the perf core was called on a CPU that it does not know");
-    let here = core::ptr::eq(cpu.state.current(irqs), &**context) || Arc::ptr_eq(context, &cpu.state.own);
+    let of_cpu = Arc::ptr_eq(context, &cpu.state.own);
+    let here = of_cpu || core::ptr::eq(cpu.state.current(irqs), &**context);
     let mut sleeping = if here { None } else { Some(context.try_hold(THREAD)?) };
-    Ok(cpu.enter(
+    Ok(run(cpu, irqs, sleeping.as_mut(), of_cpu, &mut work))
+}
+
+#[inline(always)]
+fn run<P: Platform, R>(
+    cpu: &Cpu<P>,
+    irqs: &IrqsOff,
+    sleeping: Option<&mut ContextGuard>,
+    of_cpu: bool,
+    work: &mut impl FnMut(&mut Access<'_, '_, P>) -> R,
+) -> R {
+    cpu.enter(
         irqs,
         #[inline(always)]
         |cpu| {
-            let of_cpu = Arc::ptr_eq(context, &cpu.cpu.state.own);
-            let (now, sleeping) = (P::now(), sleeping.as_mut());
-            let mut access = Access { cpu, irqs, now, sleeping, of_cpu, touched: false };
+            let mut access = Access { cpu, irqs, now: P::now(), sleeping, of_cpu, touched: false };
             let result = work(&mut access);
             access.apply();
             result
         },
-    ))
+    )
 }
 
 impl<P: Platform> Access<'_, '_, P> {
+    #[inline(always)]
     pub fn context(&mut self) -> &mut ContextGuard {
         let Scheduler { own, task, .. } = &mut *self.cpu.scheduler;
         self.touched = true;

@@ -3,9 +3,12 @@
 //! Groups are tried in the order CPU-pinned, task-pinned, CPU-flexible, task-flexible. One that does not fit
 //! is skipped, so it holds up nobody behind it.
 
+use alloc::sync::Arc;
+use core::hint::cold_path;
+
 use super::{assignment::Assignment, multiplex::GroupState};
-use crate::event::State;
 use crate::event::context::{ContextGuard, GroupQueue, Slots};
+use crate::event::{Event, State};
 use crate::pmu::{Pmu, kind::TypedPmu};
 use crate::{abi::AttrFlags, platform::Platform, sync::OnCpu};
 
@@ -18,12 +21,12 @@ pub(super) const MAX_MISSES: usize = 64;
 #[inline(always)]
 pub(super) fn choose<P: Platform, M: Pmu>(
     pmu: &TypedPmu<M>,
+    slot: usize,
     assignment: &mut Assignment<M>,
     on: &OnCpu,
     [own, task]: [&mut ContextGuard; 2],
     now: u64,
 ) -> bool {
-    let (slot, bit) = (pmu.kind().slot, 1 << pmu.kind().slot);
     let mut pass = |context: &ContextGuard, queue: &GroupQueue| match queue.leaders.is_empty() {
         true => Outcome::default(),
         false => try_queue::<P, M>(pmu, assignment, on, context, queue, now),
@@ -32,6 +35,7 @@ pub(super) fn choose<P: Platform, M: Pmu>(
     let (own_pinned, task_pinned) = (pass(own, &of_cpu.pinned), pass(task, &of_task.pinned));
     let (own_flexible, task_flexible) = (pass(own, &of_cpu.flexible), pass(task, &of_task.flexible));
     if own_pinned.waiting || task_pinned.waiting {
+        cold_path();
         own.drop_failed::<P>(on, now);
         task.drop_failed::<P>(on, now);
     }
@@ -39,8 +43,11 @@ pub(super) fn choose<P: Platform, M: Pmu>(
         super::multiplex::close_up(own, slot);
         super::multiplex::close_up(task, slot);
     }
-    for (slots, waiting) in task.multiplexed.iter_mut().zip([own_flexible.waiting, task_flexible.waiting]) {
-        *slots = *slots & !bit | Slots::from(waiting) << slot;
+    if own_flexible.waiting || task_flexible.waiting || task.multiplexed != [0; 2] {
+        for (slots, waiting) in task.multiplexed.iter_mut().zip([own_flexible.waiting, task_flexible.waiting])
+        {
+            *slots = *slots & !(1 << slot) | Slots::from(waiting) << slot;
+        }
     }
     own_pinned.changed || own_flexible.changed
 }
@@ -63,37 +70,62 @@ fn try_queue<P: Platform, M: Pmu>(
     queue: &GroupQueue,
     now: u64,
 ) -> Outcome {
-    let (reach, before) = (queue.reach.replace(0), assignment.events().len());
-    let (mut changed, mut waiting, mut misses) = (false, false, 0);
+    let tried = place_groups(pmu, assignment, on, queue);
+    let Outcome { changed, waiting } = act_on_states::<P>(on, context, &queue.leaders[..tried], now);
+    Outcome { changed, waiting: waiting || tried < queue.leaders.len() }
+}
+
+/// Gives the groups of a queue their [`GroupState`]s, and returns how many it has tried.
+#[inline(never)]
+fn place_groups<M: Pmu>(
+    pmu: &TypedPmu<M>,
+    assignment: &mut Assignment<M>,
+    on: &OnCpu,
+    queue: &GroupQueue,
+) -> usize {
+    let (reach, mut misses) = (queue.reach.replace(0), 0);
     for (index, leader) in queue.leaders.iter().enumerate() {
-        let pinned = leader.attr.has(AttrFlags::PINNED);
-        if misses >= MAX_MISSES && index >= reach && !pinned {
-            return Outcome { changed, waiting: true };
-        }
-        // An exclusive group is the first on the PMU, and the last.
-        let excluded = assignment.events().first().is_some_and(|first| {
-            (first.leader(on).attr.flags | leader.attr.flags).contains(AttrFlags::EXCLUSIVE)
-        });
-        let members = leader.members(on).filter(|member| member.is(State::On));
-        let state = if !excluded && assignment.try_add(pmu, members) {
+        if assignment.try_add(pmu, on, leader) {
+            leader.group_state.set(GroupState::Running as u64);
             queue.reach.set(index + 1);
-            GroupState::Running
-        } else if pinned {
+            continue;
+        }
+        misses += 1;
+        if leader.attr.has(AttrFlags::PINNED) {
+            cold_path();
             leader.set_state(State::Error);
-            GroupState::Waiting
-        } else if assignment.events().len() == before {
-            GroupState::Blocked
-        } else {
-            GroupState::Waiting
-        };
-        let runs = state == GroupState::Running;
-        leader.group_state.set(state as u64);
-        misses += usize::from(!runs);
-        waiting |= state == GroupState::Waiting;
-        if runs != leader.times.running.is_going() {
-            context.set_running::<P>(on, leader, true, runs, now);
-            changed = true;
+            leader.group_state.set(GroupState::Waiting as u64);
+            continue;
+        }
+        leader.group_state.set(if misses > index { GroupState::Blocked } else { GroupState::Waiting } as u64);
+        if misses >= MAX_MISSES && index + 1 >= reach {
+            return index + 1;
         }
     }
-    Outcome { changed, waiting }
+    queue.leaders.len()
+}
+
+/// Starts and stops groups.
+#[inline(always)]
+fn act_on_states<P: Platform>(
+    on: &OnCpu,
+    context: &ContextGuard,
+    leaders: &[Arc<Event>],
+    now: u64,
+) -> Outcome {
+    let (clock, mut outcome) = (context.context().clock.at(now), Outcome::default());
+    for leader in leaders {
+        let (state, ran) = (leader.group_state.get(), leader.times.running.is_going());
+        if state != GroupState::Running as u64 {
+            outcome.waiting |= state == GroupState::Waiting as u64;
+            if ran {
+                context.give_counters::<P>(on, leader, false, clock);
+                outcome.changed = true;
+            }
+        } else if !ran {
+            context.give_counters::<P>(on, leader, true, clock);
+            outcome.changed = true;
+        }
+    }
+    outcome
 }

@@ -9,14 +9,16 @@
 
 use alloc::{boxed::Box, vec::Vec};
 use core::cell::UnsafeCell;
+use core::hint::cold_path;
 use core::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
 use super::Scheduler;
 use super::driver::{CpuPmu, Driver};
+use super::slices::Slicer;
 use crate::event::context::{ContextGuard, CpuInfo};
 use crate::platform::Platform;
 use crate::sample::{Here, PerCpu, Tunables};
-use crate::sync::{IrqsOff, OnCpu, RelaxedBool};
+use crate::sync::{IrqsOff, OnCpu, RelaxedBool, Stay};
 
 /// One CPU's part of the core. [`Perf::add_cpu`](crate::Perf::add_cpu) makes it, and [`Platform::cpu`] hands
 /// it back.
@@ -35,14 +37,14 @@ unsafe impl<P: Platform> Sync for Cpu<P> {}
 pub(crate) struct CpuGuard<'a, P: Platform> {
     pub cpu: &'a Cpu<P>,
     pub scheduler: &'a mut Scheduler<P>,
-    pub on: &'a OnCpu,
+    stay: Stay<'a>,
 }
 
 impl<P: Platform> Cpu<P> {
     pub(crate) fn new(
         id: u32,
         tunables: &'static Tunables,
-        core: Option<CpuPmu<P::Pmu>>,
+        core: Option<CpuPmu<P::Pmu, true>>,
         extra: Vec<Box<dyn Driver<P>>>,
     ) -> Self {
         let (state, mut info) = (PerCpu::new(id, tunables), CpuInfo { id, pmus: Default::default() });
@@ -54,10 +56,10 @@ impl<P: Platform> Cpu<P> {
         (own.cpu, task.cpu) = (Some(info), Some(info));
         // SAFETY: the token is used only on a context that has no events, and that no other CPU knows yet.
         own.set_clock::<P>(&unsafe { OnCpu::new_unchecked() }, true, P::now());
-        let random = state.progress.get();
+        let slicer = Slicer::new(state.progress.get());
         let (deadline, unthrottle_at, armed, needs_review) = Default::default();
         let scheduler =
-            Scheduler { core, extra, own, task, random, deadline, unthrottle_at, armed, needs_review };
+            Scheduler { core, extra, own, task, slicer, deadline, unthrottle_at, armed, needs_review };
         let (busy, postponed) = Default::default();
         Self { state, info, busy, postponed, scheduler: UnsafeCell::new(scheduler) }
     }
@@ -72,6 +74,7 @@ impl<P: Platform> Cpu<P> {
     #[inline(always)]
     pub(crate) fn try_enter<R>(&self, on: &OnCpu, work: impl FnOnce(&mut CpuGuard<'_, P>) -> R) -> Option<R> {
         if self.busy.get() {
+            cold_path();
             return None;
         }
         let result = self.while_busy(on, work);
@@ -87,7 +90,8 @@ impl<P: Platform> Cpu<P> {
         self.busy.set(true);
         compiler_fence(SeqCst);
         // SAFETY: nothing else on this CPU gets here until the mark is cleared.
-        let result = work(&mut CpuGuard { cpu: self, scheduler: unsafe { &mut *self.scheduler.get() }, on });
+        let scheduler = unsafe { &mut *self.scheduler.get() };
+        let result = work(&mut CpuGuard { cpu: self, scheduler, stay: Stay::new(on) });
         compiler_fence(SeqCst);
         self.busy.set(false);
         compiler_fence(SeqCst);
@@ -101,12 +105,14 @@ impl<P: Platform> Cpu<P> {
     }
 
     /// Leaves an NMI for the busy code that it interrupted.
+    #[cold]
     pub(crate) fn postpone(&self) {
         self.state.tally.postponed_nmis.add_atomic(1);
         self.postponed.set(true);
     }
 
     #[cold]
+    #[inline(never)]
     fn serve_postponed(&self, on: &OnCpu) {
         while self.postponed.take() {
             self.while_busy(on, |cpu| cpu.interrupt(None));
@@ -116,7 +122,7 @@ impl<P: Platform> Cpu<P> {
 
 impl<'a, P: Platform> CpuGuard<'a, P> {
     pub fn here(&self) -> Here<'a> {
-        Here { cpu: &self.cpu.state, on: self.on }
+        Here::new(&self.cpu.state, self.stay.token())
     }
 
     /// Makes `next` the running task, and returns the one before.

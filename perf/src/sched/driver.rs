@@ -1,7 +1,7 @@
 //! One PMU of one CPU: its driver with its state, and each operation of the scheduler as it applies to that PMU.
 
 use alloc::boxed::Box;
-use core::{mem, ptr};
+use core::mem;
 
 use super::{assignment::Assignment, choose::choose};
 use crate::event::{Event, context::ContextGuard};
@@ -28,7 +28,8 @@ pub(crate) trait Driver<P: Platform>: Send {
     fn after_debug_exception(&mut self);
 }
 
-pub(crate) struct CpuPmu<M: Pmu> {
+/// `IS_CORE` marks the PMU of the CPU's core.
+pub(crate) struct CpuPmu<M: Pmu, const IS_CORE: bool> {
     typed: TypedPmu<M>,
     state: M::State,
     /// What is on the hardware.
@@ -39,16 +40,21 @@ pub(crate) struct CpuPmu<M: Pmu> {
     stamp: u64,
 }
 
-impl<M: Pmu> CpuPmu<M> {
+impl<M: Pmu, const IS_CORE: bool> CpuPmu<M, IS_CORE> {
     pub fn new(typed: TypedPmu<M>, state: M::State) -> Self {
         Self { typed, state, live: Box::default(), spare: Box::default(), stamp: 1 }
+    }
+
+    #[inline(always)]
+    fn slot(&self) -> usize {
+        if IS_CORE { 0 } else { self.typed.kind().slot }
     }
 
     /// Fills the spare assignment.
     #[inline(always)]
     fn choose<P: Platform>(&mut self, here: Here<'_>, [own, task]: [&mut ContextGuard; 2], now: u64) {
-        let changed = choose::<P, M>(&self.typed, &mut self.spare, here.on, [own, task], now);
-        self.stamp += u64::from(changed || own.has_changed(self.typed.kind()));
+        let changed = choose::<P, M>(&self.typed, self.slot(), &mut self.spare, here.on(), [own, task], now);
+        self.stamp += u64::from(changed || own.has_changed(self.slot()));
         (self.spare.owner, self.spare.stamp) = (task.context().tid, self.stamp);
     }
 
@@ -63,19 +69,19 @@ impl<M: Pmu> CpuPmu<M> {
             self.typed.pmu.commit(&mut self.state, old.schedule(), new.schedule(), sink);
         }
         if mapped {
-            old.events().iter().chain(new.events()).for_each(|event| event.refresh_page::<P>(here.on));
+            old.events().iter().chain(new.events()).for_each(|event| event.refresh_page::<P>(here.on()));
         }
     }
 }
 
-impl<P: Platform, M: Pmu> Driver<P> for CpuPmu<M> {
+impl<P: Platform, M: Pmu, const IS_CORE: bool> Driver<P> for CpuPmu<M, IS_CORE> {
     fn kind(&self) -> &'static PmuKind {
         self.typed.kind()
     }
 
     #[inline]
     fn reschedule(&mut self, here: Here<'_>, [own, task]: [&mut ContextGuard; 2], now: u64, rotated: bool) {
-        if own.has_changed(self.typed.kind()) || task.has_changed(self.typed.kind()) {
+        if own.has_changed(self.slot()) || task.has_changed(self.slot()) {
             self.choose::<P>(here, [own, task], now);
             self.commit::<P>(here, !own.mapped.is_empty() || !task.mapped.is_empty());
             if rotated {
@@ -92,22 +98,22 @@ impl<P: Platform, M: Pmu> Driver<P> for CpuPmu<M> {
 
     #[inline]
     fn switch(&mut self, here: Here<'_>, old: &mut ContextGuard, next: [&mut ContextGuard; 2], now: u64) {
-        let ([own, next], kind) = (next, self.typed.kind());
-        let kept = next.pmus[kind.slot].assignment.take().and_then(|kept| kept.downcast().ok());
+        let ([own, next], slot) = (next, self.slot());
+        let kept = next.pmus[slot].assignment.take().and_then(|kept| kept.downcast().ok());
         let empty = mem::replace(&mut self.spare, kept.unwrap_or_default());
-        if next.has_changed(kind) || self.spare.stamp != self.stamp {
+        if next.has_changed(slot) || self.spare.stamp != self.stamp {
             self.spare.clear(&self.typed);
             self.choose::<P>(here, [own, next], now);
         }
         // The tasks' own pages are rewritten as their clocks stop and start.
         self.commit::<P>(here, !own.mapped.is_empty());
         let replaced = mem::replace(&mut self.spare, empty);
-        old.pmus[kind.slot].assignment = Some(replaced);
+        old.pmus[slot].assignment = Some(replaced);
     }
 
     #[inline(always)]
     fn fold(&mut self, here: Here<'_>, event: &Event) {
-        if let Some(index) = self.live.events().iter().position(|other| ptr::eq(&**other, event)) {
+        if let Some(index) = self.live.place_of(event) {
             let sink = &mut SampleSink::<P> { here, events: self.live.events(), regs: None };
             self.typed.pmu.read(&mut self.state, self.live.schedule(), index, sink);
         }

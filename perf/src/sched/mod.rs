@@ -10,6 +10,7 @@ mod choose;
 pub(crate) mod cpu;
 pub(crate) mod driver;
 mod multiplex;
+mod slices;
 mod timer;
 
 use alloc::{boxed::Box, sync::Arc, vec::Vec};
@@ -25,7 +26,7 @@ use cpu::CpuGuard;
 use driver::{CpuPmu, Driver};
 
 pub(crate) struct Scheduler<P: Platform> {
-    core: Option<CpuPmu<P::Pmu>>,
+    core: Option<CpuPmu<P::Pmu, true>>,
     extra: Vec<Box<dyn Driver<P>>>,
     /// The contexts that the CPU holds: its own, and the running task's.
     pub own: ContextGuard,
@@ -37,7 +38,7 @@ pub(crate) struct Scheduler<P: Platform> {
     armed: breakpoints::Armed,
     /// The timer or the debug registers are in use, or may be about to be, whichever task runs.
     pub needs_review: bool,
-    random: u64,
+    slicer: slices::Slicer,
 }
 
 /// Runs `body` for each PMU of a scheduler. The type of the core's own is known, so calls to it are direct.
@@ -47,6 +48,7 @@ macro_rules! for_each_pmu {
             $body;
         }
         for $pmu in &mut $scheduler.extra {
+            core::hint::cold_path();
             $body;
         }
     };
@@ -112,6 +114,7 @@ impl<P: Platform> CpuGuard<'_, P> {
     }
 
     /// Offers an NMI, which interrupted `regs`, to each PMU. Returns whether any had a cause for it.
+    #[inline(always)]
     pub fn interrupt(&mut self, regs: Option<&P::Regs>) -> bool {
         let (here, mut claimed) = (self.here(), false);
         for_each_pmu!(self.scheduler, |pmu| claimed |= pmu.interrupt(here, regs));

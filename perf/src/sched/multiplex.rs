@@ -1,14 +1,17 @@
 //! Multiplexing: whose turn it is, when a PMU's flexible groups do not all fit.
 //!
-//! At each rotation those that have run the fewest time slices go first, so equal groups' shares differ by one
-//! slice at most. Among those the order is random. A fixed order would show a group the same phase every time,
-//! of any workload that repeats in step with the rotation. The seed is fixed, so a repeatable machine repeats.
+//! Equal groups get the same number of time slices, within one. Turns in a fixed order are spread the most evenly, and
+//! so give the best estimates. But they would show a group the same phase every time, of any workload that repeats in
+//! step with them. So the order is fixed only while the [slices](super::slices) wander. Otherwise those that have run
+//! the fewest go first, in random order.
 
 use alloc::sync::Arc;
 
 use super::choose::MAX_MISSES;
+use super::slices::{Random, Slice, Slicer};
 use crate::event::Event;
-use crate::event::context::{ContextGuard, Members, Slots};
+use crate::event::context::{ContextGuard, GroupQueue, Members, Slots};
+use crate::sample::Tunables;
 
 /// How far ahead of the last a group is remembered to be. One with a counter to itself is always ahead.
 const MAX_LEAD: u64 = 8;
@@ -27,21 +30,31 @@ pub(super) enum GroupState {
 pub(super) fn rotate_if_due(
     context: &mut ContextGuard,
     slots: Slots,
-    slice_ns: u64,
-    random: &mut u64,
+    tunables: &Tunables,
+    slicer: &mut Slicer,
     now: u64,
 ) -> bool {
     let clock = context.context().clock.at(now);
+    let Some(end) = context.rotate_at.take_if(|end| *end <= clock) else { return false };
+    let Slice { nanoseconds: slice_ns, wanders } = slicer.next(tunables, context, clock);
+    context.context().turns_in_order.set(wanders);
     let Members { pmus, next_rank, rotate_at, changed, .. } = &mut **context;
-    let Some(end) = rotate_at.take_if(|end| slots != 0 && *end <= clock) else { return false };
     // Slices keep their beat, unless that would leave the next one little time.
     *rotate_at = (clock - end < slice_ns / 2).then_some(end + slice_ns);
     *changed |= slots;
-    for (_, pmu) in pmus.iter_mut().enumerate().filter(|(slot, _)| slots >> slot & 1 != 0) {
-        pmu.flexible.leaders.reorder(next_rank, |leaders| rotate(leaders, random));
-        pmu.flexible.reach.set(pmu.flexible.leaders.len());
+    for (slot, pmu) in pmus.iter_mut().enumerate().take((Slots::BITS - slots.leading_zeros()) as usize) {
+        if slots >> slot & 1 == 0 {
+            continue;
+        }
+        let GroupQueue { leaders, reach } = &mut pmu.flexible;
+        reach.set(leaders.len());
+        if wanders {
+            leaders.send_back(next_rank, |leader| leader.group_state.get() == GroupState::Running as u64);
+            continue;
+        }
+        leaders.reorder(next_rank, |leaders| rotate(leaders, &mut slicer.random));
         // A rotation tries every group, so its share of the time would otherwise grow with their number.
-        if let intervals @ 2.. = pmu.flexible.leaders.len().div_ceil(MAX_MISSES) as u64 {
+        if let intervals @ 2.. = leaders.len().div_ceil(MAX_MISSES) as u64 {
             *rotate_at = (*rotate_at).max(Some(clock + intervals * slice_ns));
         }
     }
@@ -49,6 +62,7 @@ pub(super) fn rotate_if_due(
 }
 
 /// Moves a long queue's running groups to its front, so that a change need not go far to reach them all.
+#[inline]
 pub(super) fn close_up(context: &mut Members, slot: usize) {
     let queue = &mut context.pmus[slot].flexible;
     if queue.reach.get() > 2 * MAX_MISSES {
@@ -59,8 +73,8 @@ pub(super) fn close_up(context: &mut Members, slot: usize) {
     }
 }
 
-/// Orders `leaders` for the next slice. This takes time in step with their number.
-fn rotate(leaders: &mut [Arc<Event>], random: &mut u64) {
+/// Orders `leaders` at random for the next slice. This takes time in step with their number.
+fn rotate(leaders: &mut [Arc<Event>], random: &mut Random) {
     let mut fewest = MAX_LEAD;
     for index in 0..leaders.len() {
         let (state, slices) = (leaders[index].group_state.get(), &leaders[index].slices_run);
@@ -70,9 +84,8 @@ fn rotate(leaders: &mut [Arc<Event>], random: &mut u64) {
         if state != GroupState::Blocked as u64 {
             fewest = fewest.min(slices.get());
         }
-        // Knuth's generator, and Fisher and Yates's shuffle.
-        *random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        leaders.swap(index, (((*random >> 32) * (index as u64 + 1)) >> 32) as usize);
+        // Fisher and Yates's shuffle.
+        leaders.swap(index, random.below(index as u64 + 1) as usize);
     }
     // Blocked groups go first of all, where it shows whether they still are.
     let mut rest = move_to_front(leaders, |leader| {

@@ -4,14 +4,19 @@
 
 use core::mem;
 
-use super::{Scheduler, cpu::CpuGuard, multiplex};
-use crate::event::{State, context::ContextGuard};
-use crate::sample::{Here, throttle};
+use super::multiplex::rotate_if_due;
+use super::slices::Slicer;
+use super::{Scheduler, cpu::CpuGuard};
+use crate::event::State;
+use crate::event::context::{ContextGuard, Slots};
+use crate::sample::{Here, Tunables, throttle};
 use crate::sync::{IrqsOff, OnCpu};
 use crate::{abi::software::CPU_CLOCK, platform::Platform};
 
-/// A time slice is at least this many times as long as the rotation before it, so that programs get to run.
-const SLICE_PER_ROTATION: u64 = 8;
+/// Whatever was asked for, a time slice is at least this many times as long as the rotation before it, so that programs
+/// get to run.
+const LEAST_SLICE_PER_ROTATION: u64 = 8;
+const NEVER: u64 = u64::MAX;
 
 /// Switches off the events that have reached their limit.
 fn switch_off_spent<P: Platform>(on: &OnCpu, context: &mut ContextGuard, now: u64) {
@@ -26,30 +31,44 @@ fn switch_off_spent<P: Platform>(on: &OnCpu, context: &mut ContextGuard, now: u6
 #[cold]
 pub(super) fn resume<P: Platform>(here: Here<'_>, context: &mut ContextGuard, now: u64) {
     if context.context().has_stopped.take() {
-        switch_off_spent::<P>(here.on, context, now);
+        switch_off_spent::<P>(here.on(), context, now);
         throttle::unthrottle::<P>(here, context, P::now());
     }
+}
+
+/// The time until the first thing that `context` is due, or [`NEVER`]. Its groups on some PMUs may be `multiplexed`.
+#[inline(always)]
+fn first_wait(
+    on: &OnCpu,
+    context: &mut ContextGuard,
+    multiplexed: Slots,
+    tunables: &Tunables,
+    slicer: &mut Slicer,
+    now: u64,
+) -> u64 {
+    let mut wait = NEVER;
+    if multiplexed != 0 {
+        let clock = context.context().clock.at(now);
+        let end =
+            context.rotate_at.unwrap_or_else(|| clock + slicer.next(tunables, context, clock).nanoseconds);
+        (context.rotate_at, wait) = (Some(end), end.saturating_sub(clock));
+    }
+    let clocks = context.context().watchers(on, CPU_CLOCK).filter(|event| !event.counter.is_stopped());
+    clocks.fold(wait, |wait, event| {
+        wait.min((event.counter.due.get().wrapping_sub(event.total(now)) as i64).max(0) as u64)
+    })
 }
 
 impl<P: Platform> CpuGuard<'_, P> {
     /// Sets the timer for the first thing that is due.
     #[inline(always)]
     pub(super) fn set_timer(&mut self, irqs: &IrqsOff) {
-        let Scheduler { own, task, deadline, unthrottle_at, .. } = &mut *self.scheduler;
-        let (now, multiplexed) = (P::now(), task.multiplexed);
-        let mut first = *unthrottle_at;
-        let mut due_in = |wait: u64| first = Some(first.map_or(now + wait, |first| first.min(now + wait)));
-        for (context, multiplexed) in [own, task].into_iter().zip(multiplexed) {
-            if multiplexed != 0 {
-                let clock = context.context().clock.at(now);
-                let end = context.rotate_at.get_or_insert(clock + self.cpu.state.tunables.rotation_ns.get());
-                due_in(end.saturating_sub(clock));
-            }
-            let clocks = context.context().watchers(irqs, CPU_CLOCK);
-            for event in clocks.filter(|event| !event.counter.is_stopped()) {
-                due_in((event.counter.due.get().wrapping_sub(event.total(now)) as i64).max(0) as u64);
-            }
-        }
+        let Scheduler { own, task, deadline, unthrottle_at, slicer, .. } = &mut *self.scheduler;
+        let (now, [of_cpu, of_task], tunables) = (P::now(), task.multiplexed, self.cpu.state.tunables);
+        let wait = first_wait(irqs, own, of_cpu, tunables, slicer, now)
+            .min(first_wait(irqs, task, of_task, tunables, slicer, now));
+        let first =
+            Some(now.saturating_add(wait).min(unthrottle_at.unwrap_or(NEVER))).filter(|&at| at != NEVER);
         if mem::replace(deadline, first) != first {
             P::set_timer(irqs, first);
         }
@@ -58,21 +77,24 @@ impl<P: Platform> CpuGuard<'_, P> {
     /// Ends the time slices and the throttling that are due.
     pub fn timer_expired(&mut self, irqs: &IrqsOff) {
         let here = self.here();
-        let Scheduler { own, task, deadline, unthrottle_at, random, .. } = &mut *self.scheduler;
-        let (slice_ns, now, multiplexed) = (here.cpu.tunables.rotation_ns.get(), P::now(), task.multiplexed);
-        let (resumes, mut rotated) = (unthrottle_at.take_if(|at| *at <= now).is_some(), false);
+        let Scheduler { own, task, deadline, unthrottle_at, slicer, .. } = &mut *self.scheduler;
+        let (tunables, now, [of_cpu, of_task]) = (here.cpu.tunables, P::now(), task.multiplexed);
         *deadline = None;
-        for (context, multiplexed) in [own, task].into_iter().zip(multiplexed) {
-            if resumes {
-                here.cpu.echoes.holding.set(false);
-                resume::<P>(here, context, now);
-            }
-            rotated |= multiplex::rotate_if_due(context, multiplexed, slice_ns, random, now);
+        if unthrottle_at.take_if(|at| *at <= now).is_some() {
+            here.cpu.echoes.holding.set(false);
+            resume::<P>(here, own, now);
+            resume::<P>(here, task, now);
         }
-        here.cpu.tally.rotations.add(rotated.into());
+        let mut rotate = |context, slots| slots != 0 && rotate_if_due(context, slots, tunables, slicer, now);
+        let rotated = rotate(own, of_cpu) | rotate(task, of_task);
         self.reschedule(irqs, now, rotated);
-        let stretch = ((P::now() - now) * SLICE_PER_ROTATION).saturating_sub(slice_ns);
-        if rotated && stretch > 0 {
+        if !rotated {
+            return;
+        }
+        let cost = P::now() - now;
+        here.cpu.tally.rotations.add(1);
+        self.scheduler.slicer.note_cost(cost);
+        if let stretch @ 1.. = (cost * LEAST_SLICE_PER_ROTATION).saturating_sub(tunables.rotation_ns.get()) {
             let Scheduler { own, task, .. } = &mut *self.scheduler;
             own.rotate_at.iter_mut().chain(&mut task.rotate_at).for_each(|end| *end += stretch);
             here.cpu.tally.stretched_slices.add(1);

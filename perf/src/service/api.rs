@@ -176,11 +176,17 @@ pub struct Settings {
     /// The most interrupts that one event may cause in a second. It is applied to each millisecond,
     /// rounded up.
     pub max_sample_rate: u32,
+    /// Whether slices begin as short as a rotation's cost allows, and grow to `rotation_ns`. A short run then gets
+    /// many.
+    pub adaptive_slices: bool,
 }
 
 impl Settings {
     /// One rotation a millisecond, and 100,000 samples a second.
-    pub const DEFAULT: Self = Self { rotation_ns: 1_000_000, max_sample_rate: 100_000 };
+    pub const DEFAULT: Self =
+        Self { rotation_ns: 1_000_000, max_sample_rate: 100_000, adaptive_slices: false };
+    /// The same, with slices that take two or three seconds to grow to the millisecond.
+    pub const ADAPTIVE: Self = Self { adaptive_slices: true, ..Self::DEFAULT };
     /// The longest read-out of a group, in words.
     pub const MAX_READ_WORDS: usize = 2048;
     /// The most events that one task or one CPU can have.

@@ -30,7 +30,7 @@ type AddPmu<P> = dyn FnOnce(&mut Topology<P>) -> Box<dyn Driver<P>>;
 impl<P: Platform> ExtraPmu<P> {
     /// Takes a driver and its state. Drivers of different types must have different names.
     pub fn new<M: Pmu>(pmu: M, state: M::State) -> Self {
-        Self(Box::new(|topology| Box::new(topology.add_pmu(pmu, state, false))))
+        Self(Box::new(|topology| Box::new(topology.add_pmu::<M, false>(pmu, state))))
     }
 }
 
@@ -39,19 +39,20 @@ impl<P: Platform> Topology<P> {
         Self { cpus: Vec::new(), kinds: Vec::new(), first: None }
     }
 
-    fn add_pmu<M: Pmu>(&mut self, pmu: M, state: M::State, is_core: bool) -> CpuPmu<M> {
+    fn add_pmu<M: Pmu, const IS_CORE: bool>(&mut self, pmu: M, state: M::State) -> CpuPmu<M, IS_CORE> {
         let pmu: &'static M = Box::leak(Box::new(pmu));
         let known = self.kinds.iter().find(|(name, _)| *name == pmu.name()).map(|&(_, kind)| kind);
         let kind = known.unwrap_or_else(|| {
             let next = self.kinds.iter().map(|(_, kind)| kind.type_ + 1).fold(FIRST_DYNAMIC_TYPE, u32::max);
             let extras = self.kinds.iter().filter(|(_, kind)| kind.slot != 0).count();
-            let (type_, slot) = (pmu.fixed_type().unwrap_or(next), if is_core { 0 } else { 1 + extras });
+            let (type_, slot) = (pmu.fixed_type().unwrap_or(next), if IS_CORE { 0 } else { 1 + extras });
             assert!(slot < MAX_PMUS, "there are too many kinds of PMU");
             let kind: &PmuKind = Box::leak(Box::new(PmuKind { type_, slot, width: pmu.width(), pmu }));
             let place = self.kinds.partition_point(|(_, other)| other.type_ <= type_);
             self.kinds.insert(place, (pmu.name(), kind));
             kind
         });
+        assert!(kind.slot == 0 || !IS_CORE, "a core's PMU and an extra one have the name {}", pmu.name());
         CpuPmu::new(TypedPmu::new(pmu, kind), state)
     }
 
@@ -89,7 +90,8 @@ impl<P: Platform> Perf<P> {
     /// As [`add_cpu`](Self::add_cpu), for a CPU that also has `extra` PMUs. A group stays on one PMU.
     ///
     /// # Panics
-    /// With more than [`MAX_PMUS`] kinds, or with two PMUs of one name on one CPU.
+    /// With more than [`MAX_PMUS`] kinds, with two PMUs of one name on one CPU, or if the core's has the
+    /// name of an extra one.
     pub fn add_cpu_with(
         &'static self,
         id: u32,
@@ -99,7 +101,7 @@ impl<P: Platform> Perf<P> {
         self.this.call_once(|| self);
         self.register(&[Function::TRACEPOINT, WriteSample::TRACEPOINT]);
         let topology = &mut *self.topology.lock();
-        let core = pmu.map(|(pmu, state)| topology.add_pmu(pmu, state, true));
+        let core = pmu.map(|(pmu, state)| topology.add_pmu(pmu, state));
         if id == 0 {
             topology.first = Some(core.as_ref().map(Driver::<P>::kind).map_err(Error::clone));
         }

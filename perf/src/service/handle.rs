@@ -1,7 +1,7 @@
 //! An open event: the requests that reach it and its inherited copies.
 
 use alloc::{sync::Arc, vec::Vec};
-use core::{any::Any, task::Waker};
+use core::{any::Any, hint::cold_path, task::Waker};
 
 use spin::{Mutex, MutexGuard};
 
@@ -37,15 +37,21 @@ impl<P: Platform> Handle<P> {
     #[inline(always)]
     pub(super) fn for_all(&self, work: impl Fn(&mut Access<'_, '_, P>, &Event) + Copy + Send) {
         let event = &*self.event;
-        let serial = event.shared.inherits.then(|| self.perf.serial.lock());
-        if serial.is_some() {
-            self.for_children(&mut { work });
+        if event.shared.inherits {
+            return self.for_family(&mut { work });
         }
         with_context::<P, _>(
             &event.context,
             #[inline(always)]
             move |access| work(access, event),
         );
+    }
+
+    #[inline(never)]
+    fn for_family(&self, work: &mut (dyn FnMut(&mut Access<'_, '_, P>, &Event) + Send)) {
+        let _serial = self.perf.serial.lock();
+        self.for_children(work);
+        with_context::<P, _>(&self.event.context, |access| work(access, &self.event));
     }
 
     fn for_children(&self, work: &mut (dyn FnMut(&mut Access<'_, '_, P>, &Event) + Send)) {
@@ -67,6 +73,39 @@ impl<P: Platform> Handle<P> {
         serial
     }
 
+    #[inline(never)]
+    fn read_with_children(&self, out: &mut [u64]) -> usize {
+        let serial = self.sum_children(self.event.attr.read_format.contains(ReadFormat::GROUP));
+        self.read_adding(|member| *member.shared.children.lock().sum(serial.read), out)
+    }
+
+    /// Fills `out` with as much of the read-out as fits, and returns its whole length.
+    #[inline(always)]
+    fn read_adding(&self, children: impl Fn(&Event) -> Reading + Copy + Send, out: &mut [u64]) -> usize {
+        let event = &*self.event;
+        with_context::<P, _>(
+            &event.context,
+            #[inline(always)]
+            move |access| {
+                // Folding one count can move the others, as with top-down metrics, so all come before any is read.
+                if event.attr.read_format.contains(ReadFormat::GROUP) {
+                    for member in event.leader(access.irqs).members(access.irqs) {
+                        access.cpu.fold(member);
+                    }
+                } else {
+                    access.cpu.fold(event);
+                }
+                let (size, mut words) = (|leader: &Event| 1 + leader.siblings.get(), 0);
+                let push = |word| {
+                    out.get_mut(words).map_or_else(cold_path, |slot| *slot = word);
+                    words += 1;
+                };
+                event.read_out(access.irqs, access.now, size, children, push);
+                words
+            },
+        )
+    }
+
     /// Takes the samples of a frequency that are waiting, before a limit or a signal that is not meant for them.
     fn end_batch(access: &mut Access<'_, '_, P>, event: &Event) {
         if event.has_long_batch() {
@@ -79,19 +118,19 @@ impl<P: Platform> Handle<P> {
             #[inline(always)]
             move |access, event| {
                 let mut changed = false;
-                for member in event.group_if(access.irqs, scope == Scope::Group) {
+                let first = if scope == Scope::Group { event.leader(access.irqs) } else { event };
+                for member in first.members(access.irqs) {
                     // Switching off leaves the error state as it is.
                     if member.is(State::On) != (state == State::On) {
                         member.set_state(state);
                         changed = true;
                     }
+                    if scope != Scope::Group {
+                        break;
+                    }
                 }
                 if changed {
-                    access.update_group(if scope == Scope::Group {
-                        event.leader(access.irqs)
-                    } else {
-                        event
-                    });
+                    access.update_group(first);
                 }
             },
         );
@@ -108,31 +147,12 @@ impl<P: Platform> api::Event for Handle<P> {
     }
 
     fn read(&self, out: &mut [u64]) -> Result<usize> {
-        let event = &*self.event;
-        if event.is(State::Error) {
-            return Ok(0);
-        }
-        let whole = event.attr.read_format.contains(ReadFormat::GROUP);
-        let sums = event.shared.inherits.then(|| self.sum_children(whole));
-        let sum =
-            sums.as_ref().map(|serial| |member: &Event| *member.shared.children.lock().sum(serial.read));
-        let (children, room) = (sum.as_ref().map(|sum| sum as _), out.len());
-        let words = with_context::<P, _>(
-            &event.context,
-            #[inline(always)]
-            move |access| {
-                for member in event.read_members(access.irqs) {
-                    access.cpu.fold(member);
-                }
-                let mut words = 0;
-                event.read_out(access.irqs, access.now, children, |word| {
-                    out.get_mut(words).into_iter().for_each(|slot| *slot = word);
-                    words += 1;
-                });
-                words
-            },
-        );
-        NoSpace.when(words > room, "the buffer is too small for the read format").map(|()| words)
+        let words = match &*self.event {
+            event if event.is(State::Error) => 0,
+            event if event.shared.inherits => self.read_with_children(out),
+            _ => self.read_adding(|_| Reading::default(), out),
+        };
+        NoSpace.when(words > out.len(), "the buffer is too small for the read format").map(|()| words)
     }
 
     fn reading(&self) -> Reading {

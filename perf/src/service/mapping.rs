@@ -55,14 +55,15 @@ impl<P: Platform> Handle<P> {
         }
         let buffer = Arc::new(Buffer::new(&self.event.attr, data_pages, overwrite)?);
         with_context::<P, _>(&self.event.context, |access| {
-            let mapped = &mut access.context().mapped;
-            mapped.reserve(mapped.len() + 1)?;
-            mapped.set(&self.event, true);
+            let (on, context) = (access.irqs, access.context());
+            // Any of the others may be parked.
+            let most = context.mapped.len() + context.events.len() + 1;
+            context.mapped.reserve(most)?;
             // SAFETY: the attachment below owns the buffer, and clears this pointer in the same way before
             // it lets go.
             unsafe { self.event.counter.page.set(Some(&buffer)) };
             access.cpu.fold(&self.event);
-            self.event.refresh_page::<P>(access.irqs);
+            access.context().follow_page::<P>(on, &self.event);
             Ok::<_, crate::Error>(())
         })?;
         let attachment: Arc<dyn Send + Sync> =

@@ -19,7 +19,7 @@ use crate::abi::{Attr, AttrFlags, ReadFormat};
 use crate::event::{Event, Shared, context::Context, period::SECOND_NS};
 use crate::pmu::info::{Fidelity, PmuInfo};
 use crate::sample::{Tally, Tunables};
-use crate::sync::{OnCpu, RelaxedU64};
+use crate::sync::{OnCpu, RelaxedBool, RelaxedU64};
 use crate::trace::{Text, Tracepoint};
 use crate::{Error, Result, platform::Platform, sched::access::with_context, software};
 use api::{MappedFile, Placement, Service, Settings, Statistics, Target, Task};
@@ -67,6 +67,7 @@ impl<P: Platform> Perf<P> {
             serial: Mutex::new(Serial { event: 0, read: 0, breakpoints: Reservations::new() }),
             tunables: Tunables {
                 rotation_ns: RelaxedU64::new(Settings::DEFAULT.rotation_ns),
+                adaptive_slices: RelaxedBool::new(Settings::DEFAULT.adaptive_slices),
                 max_sample_rate: RelaxedU64::new(Settings::DEFAULT.max_sample_rate as u64),
             },
         }
@@ -195,17 +196,22 @@ impl<P: Platform> Service for Perf<P> {
     }
 
     fn settings(&self) -> Settings {
-        let Tunables { rotation_ns, max_sample_rate } = &self.tunables;
-        Settings { rotation_ns: rotation_ns.get(), max_sample_rate: max_sample_rate.get() as u32 }
+        let Tunables { rotation_ns, max_sample_rate, adaptive_slices } = &self.tunables;
+        Settings {
+            rotation_ns: rotation_ns.get(),
+            max_sample_rate: max_sample_rate.get() as u32,
+            adaptive_slices: adaptive_slices.get(),
+        }
     }
 
     fn configure(&self, settings: Settings) -> Result<()> {
-        let Settings { rotation_ns, max_sample_rate } = settings;
+        let Settings { rotation_ns, max_sample_rate, adaptive_slices } = settings;
         let sane = (10_000..=3600 * SECOND_NS).contains(&rotation_ns);
         Invalid.when(!sane, "the rotation interval must be from 10 microseconds to an hour")?;
         let sane = (1..=SECOND_NS).contains(&max_sample_rate.into());
         Invalid.when(!sane, "the sample cap must be from 1 to 1,000,000,000 a second")?;
         self.tunables.rotation_ns.set(rotation_ns);
+        self.tunables.adaptive_slices.set(adaptive_slices);
         self.tunables.max_sample_rate.set(max_sample_rate.into());
         Ok(())
     }

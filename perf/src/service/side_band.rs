@@ -95,9 +95,9 @@ pub(super) fn mmap<P: Platform>(access: &mut Access<'_, '_, P>, map: &Mmap<'_>) 
 pub(super) fn read<P: Platform>(access: &mut Access<'_, '_, P>, event: &Event) {
     if let Some(out) = Output::of(access.cpu.here(), event, access.now) {
         let out = Output { ids: event.context.ids(), ..out };
-        out.record::<P>(record_type::READ, 0, 1 + event.read_words(out.here.on), &|record| {
+        out.record::<P>(record_type::READ, 0, 1 + event.read_words(out.here.on()), &|record| {
             record.push(out.ids);
-            event.read_out(out.here.on, out.time, None, |word| record.push(word));
+            event.read_out_own(out.here.on(), out.time, |word| record.push(word));
         });
     }
 }

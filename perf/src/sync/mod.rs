@@ -10,6 +10,7 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU64, compiler_fence};
 
 pub(crate) use ptr::{NmiPtr, StaticPtr};
+pub(crate) use token::Stay;
 pub use token::{InNmi, IrqsOff, Level, OnCpu};
 
 /// A number with one writer.

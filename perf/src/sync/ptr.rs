@@ -41,6 +41,10 @@ impl<T> NmiPtr<T> {
         self.0.store(target.map_or(ptr::null_mut(), |target| ptr::from_ref(target).cast_mut()), Release);
     }
 
+    pub fn is(&self, target: &T) -> bool {
+        ptr::eq(self.0.load(Acquire), target)
+    }
+
     pub fn clear(&self) {
         self.0.store(ptr::null_mut(), Release);
     }

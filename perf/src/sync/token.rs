@@ -43,6 +43,20 @@ impl OnCpu {
     }
 }
 
+/// A borrowed [`OnCpu`] that takes no room in a structure.
+#[derive(Clone, Copy)]
+pub(crate) struct Stay<'a>(PhantomData<&'a OnCpu>);
+
+impl<'a> Stay<'a> {
+    pub fn new(_: &'a OnCpu) -> Self {
+        Self(PhantomData)
+    }
+
+    pub fn token(self) -> &'a OnCpu {
+        &OnCpu(PhantomData)
+    }
+}
+
 impl IrqsOff {
     /// Makes the token.
     ///

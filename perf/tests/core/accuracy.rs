@@ -1,13 +1,18 @@
 //! The error of scaled counts, and the interval that comes with them.
 
-use bareperf_core::{Interval, Reading, Slices};
+use bareperf_core::{Interval, Reading, Settings, Slices};
 
 use crate::rig::*;
 
 /// Runs 20 events on 4 counters, over phases that alternate between 5 events and 1 per 10 ns. Returns each
 /// event's reading, and the truth.
 fn phased(lengths: &[u64], total: u64) -> (Vec<Reading>, u64) {
+    phased_under(Settings::DEFAULT, lengths, total)
+}
+
+fn phased_under(settings: Settings, lengths: &[u64], total: u64) -> (Vec<Reading>, u64) {
     let rig = Rig::new(4);
+    rig.configure(|own| *own = settings);
     let events = rig.open_many(raw(LOADS), 20);
     let (mut truth, mut left) = (0, total);
     for (&length, rate) in lengths.iter().cycle().zip([5, 1].into_iter().cycle()) {
@@ -52,6 +57,44 @@ fn phases_in_step_with_the_rotation_do_not_bias_it_and_the_interval_holds() {
             .count();
     }
     assert!(held >= 180, "the interval held in {held} of 200 cases");
+}
+
+/// The mean error and the mean width of the interval, as parts of the truth, and the share of intervals that hold it.
+fn judge(settings: Settings, workloads: &[Vec<u64>], total: u64) -> [f64; 3] {
+    let mut sums = [0.0; 3];
+    for lengths in workloads {
+        let (readings, truth) = phased_under(settings, lengths, total);
+        for reading in readings {
+            let Interval { low, high } = reading.interval().unwrap();
+            sums[0] += reading.scaled().unwrap().abs_diff(truth) as f64 / truth as f64;
+            sums[1] += (high - low) as f64 / truth as f64;
+            sums[2] += f64::from((low..=high).contains(&truth));
+        }
+    }
+    sums.map(|sum| sum / (20 * workloads.len()) as f64)
+}
+
+#[test]
+fn adaptive_slices_give_a_short_run_a_smaller_error_and_a_narrower_interval_that_holds() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut length = || (2e4 * 100f64.powf(random.f64())) as u64 * 10;
+    let workloads =
+        Vec::from_iter((0..30).map(|case| Vec::from_iter((0..2 + case % 2 * 2).map(|_| length()))));
+    let [error, width, held] = judge(Settings::ADAPTIVE, &workloads, 60 * MS);
+    let [fixed_error, fixed_width, _] = judge(Settings::DEFAULT, &workloads, 60 * MS);
+    assert!(error < fixed_error / 3.0, "{error} against {fixed_error}");
+    assert!(width < 0.8 * fixed_width && held >= 0.95, "{width} against {fixed_width}, held in {held}");
+}
+
+#[test]
+fn no_workload_stays_in_step_with_adaptive_slices() {
+    // The first slices are 0.1 ms, and a round is five. Each of these repeats about once in a round.
+    let workloads = Vec::from_iter((230_000..330_000).step_by(5000).map(|half| vec![half]));
+    for total in [20 * MS, 60 * MS] {
+        let [error, _, held] = judge(Settings::ADAPTIVE, &workloads, total);
+        // In step for the whole run, the mean error would be over a half.
+        assert!(error < 0.2 && held >= 0.9, "{error}, held in {held}");
+    }
 }
 
 #[test]

@@ -132,6 +132,42 @@ fn the_rotation_interval_can_be_set() {
 }
 
 #[test]
+fn adaptive_slices_grow_to_the_interval_and_begin_again_with_new_events() {
+    let rig = Rig::new(4);
+    rig.configure(|settings| settings.adaptive_slices = true);
+    let rotations_in = |time| {
+        let before = rig.perf.statistics().rotations;
+        rig.run(time);
+        rig.perf.statistics().rotations - before
+    };
+    let mut events = rig.open_many(raw(CYCLES), 7);
+    // In the mean a slice is 0.1 ms and 1/4096 of the time so far, which makes 4096 ln(1 + 100 / 409.6) of them.
+    assert!(rotations_in(100 * MS).abs_diff(895) < 40);
+    let readings = Vec::from_iter(events.iter().map(|event| event.reading()));
+    for reading in &readings {
+        assert!(reading.slices.number().abs_diff(readings[0].slices.number()) <= 1);
+        assert!(reading.running.abs_diff(readings[0].running) < MS / 2);
+    }
+    rig.run(2800 * MS);
+    assert_eq!(rotations_in(100 * MS), 100);
+    events.extend(rig.open_many(raw(CYCLES), 1));
+    assert!(rotations_in(10 * MS) > 85);
+}
+
+#[test]
+fn adaptive_slices_are_fair_to_groups_of_any_size_and_constraint() {
+    let rig = Rig::new(4);
+    rig.configure(|settings| settings.adaptive_slices = true);
+    let (narrow, wide) = (rig.open_many(cycles_on(1), 4), rig.open_many(cycles_on(0b1110), 5));
+    let group = rig.open_group(&[cycles_on(0b1110); 3]);
+    rig.run(200 * MS);
+    let running = |event: &std::sync::Arc<dyn bareperf_core::Event>| event.reading().running;
+    narrow.iter().for_each(|event| assert!(running(event).abs_diff(50 * MS) < MS / 4));
+    wide.iter().for_each(|event| assert!(running(event).abs_diff(running(&wide[0])) < MS / 4));
+    assert!(running(&group[0]) > 50 * MS && running(&wide[0]) > 50 * MS);
+}
+
+#[test]
 fn switching_a_group_over_and_over_notices_other_changes() {
     let rig = Rig::new(3);
     let group = rig.open_group(&[raw(CYCLES).with(AttrFlags::DISABLED), soft(software::PAGE_FAULTS)]);

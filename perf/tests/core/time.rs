@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use bareperf_core::{
-    Event, Mapping, Scope, Service,
-    abi::{Attr, AttrFlags, ReadFormat, SampleType, software},
+    Event, Mapping, Scope, Service, Target,
+    abi::{Attr, AttrFlags, Capabilities, ReadFormat, SampleType, software},
 };
 
 use crate::rig::*;
@@ -86,6 +86,35 @@ fn the_page_of_a_disabled_or_orphaned_event_stands_still() {
     let pages: Vec<_> =
         mapped.iter().map(|(_, page)| (page.user_page().index, page.user_page().offset as u64)).collect();
     assert_eq!(pages, [(0, MS), (0, 2 * MS)]);
+}
+
+#[test]
+fn the_page_of_an_inherited_event_is_parked_while_its_task_is_on_another_cpu() {
+    let rig = Rig::with_cpus(&[("cpu", 4), ("cpu", 4)]);
+    let open = |attr, cpu| rig.open_on(attr, Target::TaskOnCpu(&rig.task, cpu));
+    let inherited = [0, 1].map(|cpu| open(raw(CYCLES).with(AttrFlags::INHERIT), cpu));
+    let own = [0, 1].map(|cpu| open(raw(CYCLES), cpu));
+    let (mut inherited, own) = (map_all(&inherited), map_all(&own));
+    for next in [1, 0, 1] {
+        let parked = inherited[1].1.user_page();
+        assert!(!parked.capabilities.contains(Capabilities::USER_TIME));
+        assert_eq!((parked.index, parked.times_at(u64::MAX >> 2).0), (0, parked.time_enabled));
+        for task in [Some(&rig.task), None, Some(&rig.task)] {
+            rig.machine.switch(task);
+            run_and_compare(&rig, MS, &inherited[..1]);
+            run_and_compare(&rig, MS, &own);
+        }
+        assert_eq!(inherited[1].1.user_page().lock, parked.lock);
+        rig.machine.switch(None);
+        rig.machine.go_to(next);
+        rig.machine.switch(Some(&rig.task));
+        inherited.reverse();
+    }
+    // Whatever stops it still brings it up to date.
+    let (event, page) = &inherited[1];
+    rig.run(MS);
+    event.disable(Scope::Event);
+    assert_eq!(page.user_page().time_enabled, 13 * MS);
 }
 
 #[test]

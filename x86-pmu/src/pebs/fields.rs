@@ -16,11 +16,10 @@ pub const BRANCH_WORDS: usize = 3;
 /// perf's numbers for the first ten registers of a record from format 4 on. `r8` to `r15` follow them.
 pub const REGISTER_ORDER: [usize; 10] = [FLAGS, IP, AX, CX, DX, BX, SP, BP, SI, DI];
 
-/// A sample without the optional fields.
+/// Sets the fields that every record has.
 #[inline(always)]
-pub fn sample<'r>(wanted: &PebsConfig, ip: u64, tsc: u64, address: u64) -> Precise<'r> {
-    let addr = address & wanted.address_mask;
-    Precise { ip, exact: wanted.exact, user: ip as i64 >= 0, ticks: Some(tsc), addr, ..Precise::default() }
+pub fn set_place(sample: &mut Precise<'_>, wanted: &PebsConfig, ip: u64, tsc: u64) {
+    (sample.ip, sample.exact, sample.user, sample.ticks) = (ip, wanted.exact, ip as i64 >= 0, Some(tsc));
 }
 
 /// A sample's weight, from the latency field and from the retire latency in the top 16 bits of `retirement`.

@@ -168,11 +168,16 @@ impl Record {
 
 impl super::Record for Record {
     #[inline]
-    fn sample<'r>(self, wanted: &PebsConfig, regs: &'r mut [u64; reg::COUNT]) -> Option<Precise<'r>> {
+    fn fill<'r>(
+        self,
+        wanted: &PebsConfig,
+        regs: &'r mut [u64; reg::COUNT],
+        sample: &mut Precise<'r>,
+    ) -> Option<()> {
         let memory = |field: usize| self.memory.get(field).map_or(0, |word| word.load(Relaxed));
-        let mut sample = fields::sample(wanted, self.ip, self.tsc, memory(ADDRESS));
+        fields::set_place(sample, wanted, self.ip, self.tsc);
         if wanted.groups & group::MEMORY != 0 {
-            self.memory.first()?;
+            sample.addr = self.memory.get(ADDRESS)?.load(Relaxed) & wanted.address_mask;
         }
         if wanted.source_or_weight {
             let is_valid = self.retirement & RETIRE_LATENCY_IS_VALID != 0;
@@ -185,7 +190,7 @@ impl super::Record for Record {
             fields::copy_registers(self.registers, &REGISTER_ORDER, self.ip, regs);
             sample.regs = Some(regs);
         }
-        Some(sample)
+        Some(())
     }
 
     fn branches(self, filter: Filter, decoder: &Decoder, list: &mut List) -> Option<()> {

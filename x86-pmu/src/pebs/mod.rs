@@ -79,8 +79,13 @@ pub trait Records: Clone {
 
 /// One record, whose size has been checked.
 pub trait Record: Copy {
-    /// The sample that this is for an event that wants `wanted`, unless it is too short to be one.
-    fn sample<'r>(self, wanted: &PebsConfig, regs: &'r mut [u64; reg::COUNT]) -> Option<Precise<'r>>;
+    /// Adds to `sample` what this is for an event that wants `wanted`, unless it is too short for that.
+    fn fill<'r>(
+        self,
+        wanted: &PebsConfig,
+        regs: &'r mut [u64; reg::COUNT],
+        sample: &mut Precise<'r>,
+    ) -> Option<()>;
 
     /// Adds its branches to `list`, unless it is too short to have any.
     fn branches(self, filter: Filter, decoder: &Decoder, list: &mut List) -> Option<()>;

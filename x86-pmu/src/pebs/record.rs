@@ -100,6 +100,7 @@ impl Layout {
             tsc: tsc.load(Relaxed),
         };
         let Some(longest) = self.header else {
+            core::hint::cold_path();
             use format_3::{APPLICABLE_COUNTERS, EVENTING_IP, TSC, WORDS};
             let words = words.get(..WORDS)?;
             return Some(record(words, &words[APPLICABLE_COUNTERS], &words[EVENTING_IP], &words[TSC]));
@@ -109,6 +110,7 @@ impl Layout {
         if first == longest {
             return Some(record(words.get(..self.longest)?, applicable, ip, tsc));
         }
+        core::hint::cold_path();
         // Intel does not say which size a record has that counters of both kinds share.
         let basic = record(basic, applicable, ip, tsc);
         let asked = basic.applicable & (self.writers.counters - self.writers.adaptive);
@@ -126,6 +128,11 @@ impl<'a> Records<'a> {
     #[inline]
     pub fn new(words: &'a [AtomicU64], layout: &'a Layout) -> Self {
         Self { rest: words, layout }
+    }
+
+    #[inline(never)]
+    fn count(mut self, counter: Counter) -> u32 {
+        core::iter::from_fn(|| super::Records::next_of(&mut self, counter)).count() as u32
     }
 }
 
@@ -157,13 +164,13 @@ impl<'a> super::Records for Records<'a> {
         (self.rest.len() as u32).div_ceil(self.layout.longest as u32)
     }
 
-    #[inline]
+    #[inline(always)]
     fn written_by(&self, counter: Counter) -> u32 {
         if self.layout.writers.counters.0 == counter.bit() {
-            return self.at_least();
+            self.at_least()
+        } else {
+            Self { ..*self }.count(counter)
         }
-        let mut rest = self.clone();
-        core::iter::from_fn(|| rest.next_of(counter)).count() as u32
     }
 }
 
@@ -179,13 +186,18 @@ pub struct Record<'a> {
 
 impl super::Record for Record<'_> {
     #[inline(always)]
-    fn sample<'r>(self, wanted: &PebsConfig, regs: &'r mut [u64; reg::COUNT]) -> Option<Precise<'r>> {
+    fn fill<'r>(
+        self,
+        wanted: &PebsConfig,
+        regs: &'r mut [u64; reg::COUNT],
+        sample: &mut Precise<'r>,
+    ) -> Option<()> {
         let Self { layout, words, ip, tsc, .. } = self;
         // Zero for a record that ends before it.
         let memory = |field: usize| words.get(layout.memory + field).map_or(0, |word| word.load(Relaxed));
-        let mut sample = fields::sample(wanted, ip, tsc, memory(ADDRESS));
+        fields::set_place(sample, wanted, ip, tsc);
         if wanted.groups & group::MEMORY != 0 {
-            words.get(layout.memory)?;
+            sample.addr = words.get(layout.memory + ADDRESS)?.load(Relaxed) & wanted.address_mask;
         }
         if wanted.source_or_weight {
             let retirement = if wanted.retire_latency { words[0].load(Relaxed) & RETIRE_LATENCY } else { 0 };
@@ -197,7 +209,7 @@ impl super::Record for Record<'_> {
             fields::copy_registers(&words[layout.registers..], layout.register_order, ip, regs);
             sample.regs = Some(regs);
         }
-        Some(sample)
+        Some(())
     }
 
     #[inline]

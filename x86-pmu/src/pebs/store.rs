@@ -30,6 +30,8 @@ pub struct DebugStore {
     buffer: &'static [AtomicU64],
     /// The words of it that the CPU may fill.
     capacity: usize,
+    /// The most that may be filled before the interrupt is raised.
+    highest_threshold: usize,
     pub pebs: Pebs,
     layout: Layout,
 }
@@ -41,10 +43,11 @@ impl DebugStore {
         let aligned = words.get(words.as_ptr().addr().wrapping_neg() % 64 / 8..)?;
         let (area, buffer) = aligned.split_first_chunk().filter(|_| words.len() >= STORE_WORDS)?;
         let layout = Layout::new(pebs, sources, Writers::default());
-        let mut store = Self { area, buffer, capacity: 0, pebs, layout };
+        let mut store = Self { area, buffer, capacity: 0, highest_threshold: 0, pebs, layout };
         area[BASE].store(store.address(0), Relaxed);
         area[INDEX].store(store.address(0), Relaxed);
         store.set_limits();
+        store.set_threshold();
         Some((store, area.as_ptr().expose_provenance() as u64))
     }
 
@@ -57,20 +60,30 @@ impl DebugStore {
     #[inline]
     pub fn configure(&mut self, writers: Writers) {
         if writers != self.layout.writers {
-            self.layout = Layout::new(self.pebs, self.layout.sources, writers);
-            self.set_limits();
+            // A frequency's batch differs from task to task, and changes nothing else.
+            self.layout.writers.batch = writers.batch;
+            if writers != self.layout.writers {
+                self.layout = Layout::new(self.pebs, self.layout.sources, writers);
+                self.set_limits();
+            }
+            self.set_threshold();
         }
     }
 
+    #[cold]
     fn set_limits(&mut self) {
-        let Layout { writers, shortest, longest, .. } = self.layout;
+        let longest = self.layout.longest;
         // Intel's manual stops the CPU when the index equals the maximum, which is to be a whole number of
         // records. Records of two sizes can straddle any maximum, so there is room for one beyond it.
         self.capacity = (self.buffer.len() / longest - 1) * longest;
         self.area[MAXIMUM].store(self.address(self.capacity), Relaxed);
         // Every counter may write one more record before the interrupt arrives.
-        let most = self.capacity - self.pebs.counters.len() as usize * longest;
-        let threshold = most.min(writers.batch as usize * shortest);
+        self.highest_threshold = self.capacity - self.pebs.counters.len() as usize * longest;
+    }
+
+    #[inline]
+    fn set_threshold(&self) {
+        let threshold = self.highest_threshold.min(self.layout.writers.batch as usize * self.layout.shortest);
         self.area[THRESHOLD].store(self.address(threshold), Relaxed);
     }
 

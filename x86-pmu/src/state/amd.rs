@@ -113,7 +113,7 @@ impl State {
                 hardware.wrmsr(amd::GLOBAL_CTRL, self.enabled);
             }
         } else {
-            self.recommit(hardware, found, live, sink, || {});
+            self.recommit(hardware, found, live.plan, live.events, sink, || {});
         }
         let Some(own) = &mut self.amd else { return false };
         own.expect_nmis(overflowed);

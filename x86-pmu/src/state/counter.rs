@@ -85,7 +85,7 @@ impl CounterState {
     }
 
     /// Makes the counter overflow at the end of the event's period, or of as much of it as fits.
-    #[inline]
+    #[inline(always)]
     pub fn load(&mut self, hardware: &impl Hardware, event: &Event) {
         let value = if event.period() != 0 {
             -event.left().max(event.config().min_period).min(self.max_period)
@@ -132,15 +132,17 @@ impl CounterState {
         let advance = value - core::mem::replace(&mut self.value, value);
         let mut periods = i64::from(self.records);
         if periods == 0 && advance < 0 {
+            core::hint::cold_path();
             // It was reloaded for a record that could not be read.
             periods = 1;
         }
         event.add(periods.wrapping_mul(self.reload).wrapping_add(advance).max(0) as u64);
-        let period = event.period();
-        let stuck = value >= 0 && (full || value > self.reload) && (advance != 0 || periods != 0);
-        let missed = stuck.then(|| (value as u64).div_ceil(period.max(1)));
-        let ended = (periods as u64 + missed.unwrap_or(0)).wrapping_mul(period);
-        event.set_left(event.left().wrapping_add_unsigned(ended));
+        let (period, mut missed) = (event.period(), None);
+        if value >= 0 && (full || value > self.reload) && (advance != 0 || periods != 0) {
+            core::hint::cold_path();
+            periods += *missed.insert((value as u64).div_ceil(period.max(1))) as i64;
+        }
+        event.extend((periods as u64).wrapping_mul(period));
         missed
     }
 }

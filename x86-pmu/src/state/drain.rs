@@ -1,15 +1,18 @@
 //! Draining the PEBS buffer: the counts of precise events, and then their samples.
 
+use core::hint::cold_path;
+
 use perf::abi::reg;
 use perf::pmu::{Precise, Sink, Verdict};
 
 use super::branches::WithBranches;
 use super::counter::CounterState;
-use super::{Live, State};
+use super::{Live, Placed, State};
+use crate::Event;
 use crate::branches::Recorder;
-use crate::config::PebsConfig;
 use crate::hardware::Hardware;
 use crate::pebs::{Contents, Record, Records};
+use crate::plan::Plan;
 use crate::registers::{Counter, Counters};
 
 impl State {
@@ -19,29 +22,40 @@ impl State {
     pub(super) fn drain<const BRANCHES: bool>(
         &mut self,
         hardware: &impl Hardware,
-        live: Live<'_>,
+        plan: &Plan,
+        events: &[&Event],
         sink: &mut impl Sink,
     ) -> bool {
-        let Self { store: Some(store), counters, precise, recorder, regs, .. } = self else {
-            return self.drain_architectural::<BRANCHES>(hardware, live, sink);
-        };
-        Drain { counters, precise, recorder, regs }.run::<BRANCHES>(hardware, store.take(), live, sink)
+        if let Self { store: Some(store), counters, precise, recorder, regs, .. } = self
+            && let Some(only) = (Live { plan, events }).only(*precise)
+        {
+            return Drain { counters, precise, recorder, regs }.run::<BRANCHES>(
+                hardware,
+                store.take(),
+                only,
+                sink,
+            );
+        }
+        self.drain_any::<BRANCHES>(hardware, plan, events, sink)
     }
 
+    /// The same, for several counters or for architectural PEBS.
     #[inline(never)]
-    fn drain_architectural<const BRANCHES: bool>(
+    fn drain_any<const BRANCHES: bool>(
         &mut self,
         hardware: &impl Hardware,
-        live: Live<'_>,
+        plan: &Plan,
+        events: &[&Event],
         sink: &mut impl Sink,
     ) -> bool {
-        let Self { buffer: Some(buffer), counters, precise, recorder, regs, .. } = self else { return true };
-        Drain { counters, precise, recorder, regs }.run::<BRANCHES>(
-            hardware,
-            buffer.take(hardware),
-            live,
-            sink,
-        )
+        let Self { store, buffer, counters, precise, recorder, regs, .. } = self;
+        let (writers, drain) =
+            (Live { plan, events }.on(*precise), Drain { counters, precise, recorder, regs });
+        match (store, buffer) {
+            (Some(store), _) => drain.run::<BRANCHES>(hardware, store.take(), writers, sink),
+            (_, Some(buffer)) => drain.run::<BRANCHES>(hardware, buffer.take(hardware), writers, sink),
+            _ => true,
+        }
     }
 }
 
@@ -55,44 +69,50 @@ struct Drain<'a> {
 
 impl Drain<'_> {
     #[inline(always)]
-    fn run<const BRANCHES: bool>(
+    fn run<'a, const BRANCHES: bool>(
         self,
         hardware: &impl Hardware,
         Contents { records, full, dropped, wild }: Contents<impl Records>,
-        live: Live<'_>,
+        writers: impl Iterator<Item = Placed<'a>> + Clone,
         sink: &mut impl Sink,
     ) -> bool {
         let mut undisturbed = true;
         // Every count comes before any sample, as a sample may hold the counts of its group.
-        for (counter, index, event) in live.on(*self.precise) {
+        for (counter, index, event) in writers.clone() {
             let held = &mut self.counters[counter.index()];
             held.records = records.written_by(counter);
             if let Some(missed) = held.fold_reloading(hardware, event, full) {
+                cold_path();
                 undisturbed = false;
                 if missed != 0 {
                     sink.lost(index, missed);
                 }
             }
         }
+        // That is what a context switch usually finds.
+        if records.is_empty() && !wild && !dropped {
+            return undisturbed;
+        }
         // If no counter shows what was dropped, nothing says how many records that was.
         let wild = wild || dropped && undisturbed;
-        for (counter, index, event) in live.on(*self.precise) {
+        for (counter, index, event) in writers {
             let Some(wanted) = &event.config().pebs else { continue };
             let held = &mut self.counters[counter.index()];
-            let (records, place, due) = (records.clone(), (counter, index), held.records);
-            let (rest, go_on) = match self.recorder.as_ref().zip(event.config().branches).filter(|_| BRANCHES)
-            {
+            let (mut rest, place, due) = (records.clone(), (counter, index), held.records);
+            undisturbed &= match self.recorder.as_ref().zip(event.config().branches).filter(|_| BRANCHES) {
                 Some((recorder, filter)) => {
                     let mut sink = WithBranches { hardware, recorder, filter, wanted, sink };
-                    deliver(records, place, due, wanted, self.regs, &mut sink)
+                    deliver(&mut rest, place, due, event, self.regs, &mut sink)
                 }
-                None => deliver(records, place, due, wanted, self.regs, sink),
+                None => deliver(&mut rest, place, due, event, self.regs, sink),
             };
-            undisturbed &= go_on;
-            // Nothing says whose the unread records were, so the first event is told.
-            if (wild || !rest.is_empty()) && self.precise.first() == Some(counter) {
-                sink.lost(index, rest.at_least().max(1).into());
-                undisturbed = false;
+            if wild || !rest.is_empty() {
+                cold_path();
+                // Nothing says whose the unread records were, so the first event is told.
+                if self.precise.first() == Some(counter) {
+                    sink.lost(index, rest.at_least().max(1).into());
+                    undisturbed = false;
+                }
             }
             // One that has overflowed again is reloaded with its next record.
             if !wanted.is_fixed && held.records != 0 && held.value < 0 {
@@ -121,24 +141,34 @@ impl<S: Sink> RecordSink for S {
     }
 }
 
-/// Hands over the `due` records of one event, all of them even if it is throttled meanwhile. Returns what is
-/// left, which is malformed, and whether every counter may go on.
+/// Hands over the `due` records of one event, all of them even if it is throttled meanwhile. What is left of
+/// `records` is malformed. Returns whether every counter may go on.
 #[inline(never)]
 fn deliver<R: Records>(
-    mut records: R,
+    records: &mut R,
     (counter, index): (Counter, usize),
     mut due: u32,
-    wanted: &PebsConfig,
+    event: &Event,
     regs: &mut [u64; reg::COUNT],
     sink: &mut impl RecordSink,
-) -> (R, bool) {
+) -> bool {
     let mut go_on = true;
-    while let Some(record) = records.next_of(counter) {
+    while !records.is_empty()
+        && let Some(record) = records.next_of(counter)
+    {
         due = due.wrapping_sub(1);
-        match record.sample(wanted, regs) {
-            Some(sample) => go_on &= sink.take(index, record, &sample, due == 0) == Verdict::Continue,
-            None => sink.lose(index),
+        let mut sample = Precise::default();
+        if let Some(wanted) = &event.config().pebs
+            && record.fill(wanted, regs, &mut sample).is_some()
+        {
+            if sink.take(index, record, &sample, due == 0) == Verdict::Stop {
+                cold_path();
+                go_on = false;
+            }
+        } else {
+            cold_path();
+            sink.lose(index);
         }
     }
-    (records, go_on)
+    go_on
 }

@@ -24,29 +24,60 @@ impl State {
         live: Live<'_>,
         sink: &mut impl Sink,
     ) -> bool {
-        match self.prologue {
-            Prologue::None => {}
-            Prologue::Unmask => hardware.unmask_pmi(),
-            Prologue::Divert => return self.divert(hardware, found, live.plan, live.events, sink),
+        if self.prologue != Prologue::None {
+            if self.prologue != Prologue::Unmask {
+                return self.divert(hardware, found, live.plan, live.events, sink);
+            }
+            hardware.unmask_pmi();
         }
-        let stopped = self.must_stop;
+        self.serve::<false>(hardware, found, live, sink)
+    }
+
+    /// `PRECISE` says whether any counter writes records.
+    #[inline(always)]
+    fn serve<const PRECISE: bool>(
+        &mut self,
+        hardware: &impl Hardware,
+        found: &Capabilities,
+        live: Live<'_>,
+        sink: &mut impl Sink,
+    ) -> bool {
+        let stopped = PRECISE || self.must_stop;
         if stopped {
             hardware.wrmsr(msr::GLOBAL_CTRL, 0);
         }
         let status = acknowledge(hardware);
         let done = !self.recommits
+            && (!PRECISE || self.take_records::<false>(hardware, status, live, sink))
             && self.next_periods::<false>(hardware, status, live, sink)
             && self.resume(hardware, stopped);
         if !done {
             // While the counters are stopped, no PMI can be missed.
-            self.recommit(hardware, found, live, sink, || hardware.unmask_pmi());
+            self.recommit(hardware, found, live.plan, live.events, sink, || hardware.unmask_pmi());
         }
         status != 0
     }
 
-    /// It takes the parts of a [`Live`], which travel in registers, so that the usual interrupt need not store a whole one.
     #[inline(never)]
     fn divert(
+        &mut self,
+        hardware: &impl Hardware,
+        found: &Capabilities,
+        plan: &Plan,
+        events: &[&Event],
+        sink: &mut impl Sink,
+    ) -> bool {
+        if self.prologue != Prologue::Precise {
+            return self.divert_further(hardware, found, plan, events, sink);
+        }
+        if self.unmask == Unmask::Early {
+            hardware.unmask_pmi();
+        }
+        self.serve::<true>(hardware, found, Live { plan, events }, sink)
+    }
+
+    #[inline(never)]
+    fn divert_further(
         &mut self,
         hardware: &impl Hardware,
         found: &Capabilities,
@@ -83,7 +114,9 @@ impl State {
             }
             status = hardware.rdmsr(msr::GLOBAL_STATUS);
             let is_off = self.recorder.as_ref().is_some_and(|recorder| recorder.drop_if_stale(hardware));
-            if self.next_periods::<true>(hardware, status, live, sink) {
+            if self.take_records::<true>(hardware, status, live, sink)
+                && self.next_periods::<true>(hardware, status, live, sink)
+            {
                 if status != 0 {
                     hardware.wrmsr(msr::GLOBAL_STATUS_RESET, status);
                 }
@@ -95,14 +128,33 @@ impl State {
                 }
             }
         }
-        self.recommit(hardware, found, live, sink, || {
+        self.recommit(hardware, found, live.plan, live.events, sink, || {
             status |= acknowledge(hardware);
             hardware.unmask_pmi();
         });
         status != 0
     }
 
-    /// Takes the samples that `status` points to. Returns false if some counter must not simply go on.
+    /// Drains the buffer, if `status` points to it. Returns false if some counter must not simply go on.
+    #[inline(always)]
+    fn take_records<const BRANCHES: bool>(
+        &mut self,
+        hardware: &impl Hardware,
+        status: u64,
+        live: Live<'_>,
+        sink: &mut impl Sink,
+    ) -> bool {
+        if status & STATUS_PEBS_BUFFER == 0 {
+            return true;
+        }
+        let undisturbed = self.drain::<BRANCHES>(hardware, live.plan, live.events, sink);
+        if undisturbed && self.retunes {
+            self.program_pebs(hardware, live.plan, live.events);
+        }
+        undisturbed
+    }
+
+    /// The same for the plain counters that `status` points to: takes their samples, and loads them again.
     #[inline(always)]
     pub(super) fn next_periods<const BRANCHES: bool>(
         &mut self,
@@ -111,14 +163,6 @@ impl State {
         live: Live<'_>,
         sink: &mut impl Sink,
     ) -> bool {
-        if status & STATUS_PEBS_BUFFER != 0 {
-            if !self.drain::<BRANCHES>(hardware, live, sink) {
-                return false;
-            }
-            if self.retunes {
-                self.program_pebs(hardware, live);
-            }
-        }
         for (counter, index, event) in live.on(Counters(status) & self.plain) {
             self.counters[counter.index()].fold(hardware, event);
             if period_has_ended(event)

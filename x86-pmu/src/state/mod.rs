@@ -23,6 +23,7 @@ mod start;
 mod topdown;
 
 use alloc::boxed::Box;
+use core::iter::{self, Once};
 
 use perf::abi::reg;
 use perf::pmu::Sink;
@@ -37,6 +38,9 @@ use crate::plan::Plan;
 use crate::registers::{Counter, Counters};
 use counter::CounterState;
 
+/// A counter, the place of its event in the schedule, and that event.
+type Placed<'a> = (Counter, usize, &'a Event);
+
 /// Events with their plan.
 #[derive(Clone, Copy)]
 pub struct Live<'a> {
@@ -44,21 +48,33 @@ pub struct Live<'a> {
     pub events: &'a [&'a Event],
 }
 
+// A function that is not inlined takes the two parts, which travel in registers. Otherwise its caller would store a
+// whole one, even where the call is seldom made.
 impl<'a> Live<'a> {
-    /// Each of `counters` with its event, and that event's place in the schedule.
-    fn on(self, counters: Counters) -> impl Iterator<Item = (Counter, usize, &'a Event)> {
+    /// The events on `counters`.
+    fn on(self, counters: Counters) -> impl Iterator<Item = Placed<'a>> + Clone {
         counters.iter().filter_map(move |counter| {
             let index = self.plan.event(counter);
             Some((counter, index, *self.events.get(index)?))
         })
     }
+
+    /// The same, if that is just one. It usually is among precise counters, and then nothing need be kept for a loop.
+    #[inline(always)]
+    fn only(self, counters: Counters) -> Option<Once<Placed<'a>>> {
+        let counter = counters.first().filter(|_| counters.0 & (counters.0 - 1) == 0)?;
+        let index = self.plan.event(counter);
+        Some(iter::once((counter, index, *self.events.get(index)?)))
+    }
 }
 
-/// What the interrupt handler does first. One test serves both exceptions, so neither costs the others anything.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What the interrupt handler does first. One test serves all the exceptions, so they cost the others nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Prologue {
     None,
     Unmask,
+    /// Some counter writes records, which the handler for plain counters need not think of.
+    Precise,
     /// Another handler serves it: AMD's, or the one that keeps the status until the samples are taken.
     Divert,
 }
@@ -155,7 +171,7 @@ impl State {
     }
 
     /// Brings the count of the event at `index` up to date.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(
         &mut self,
         hardware: &impl Hardware,
@@ -165,15 +181,19 @@ impl State {
         sink: &mut impl Sink,
     ) {
         let counter = live.plan.counter(index);
-        if self.plain.contains(counter)
+        let held = &mut self.counters[counter.index()];
+        if self.plain.0 & held.bit != 0
             && let Some(event) = live.events.get(index)
         {
-            self.counters[counter.index()].fold(hardware, event);
-        } else if self.precise.contains(counter)
+            held.fold(hardware, event);
+            return;
+        }
+        core::hint::cold_path();
+        if self.precise.contains(counter)
             || self.metrics.contains(counter) && hardware.rdpmc(Counter::SLOTS.rdpmc_index()) != 0
         {
             // The count of a counter that reloads itself is mostly in its records, and metrics are read all at once.
-            self.recommit(hardware, found, live, sink, || {});
+            self.recommit(hardware, found, live.plan, live.events, sink, || {});
         }
     }
 
@@ -183,15 +203,18 @@ impl State {
     }
 
     /// Commits the live schedule again, and calls `meanwhile` while no counter runs.
+    #[cold]
     #[inline(never)]
     fn recommit(
         &mut self,
         hardware: &impl Hardware,
         found: &Capabilities,
-        live: Live<'_>,
+        plan: &Plan,
+        events: &[&Event],
         sink: &mut impl Sink,
         meanwhile: impl FnOnce(),
     ) {
+        let live = Live { plan, events };
         self.keeps_branches = self.records_branches();
         let settled = self.settle(hardware, live, sink);
         meanwhile();

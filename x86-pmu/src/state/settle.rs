@@ -4,7 +4,9 @@ use perf::pmu::Sink;
 
 use super::counter::period_has_ended;
 use super::{Live, State, write_changed};
+use crate::Event;
 use crate::hardware::Hardware;
+use crate::plan::Plan;
 use crate::registers::{Counter, Counters, msr};
 
 /// A PMU on which no counter runs, no record waits and no count is left to fold in.
@@ -42,10 +44,11 @@ impl State {
             }
         }
         if self.has_extras {
-            due = self.settle_extras(hardware, old, due, sink);
+            due = self.settle_extras(hardware, old.plan, old.events, due, sink);
         }
         // Whatever the sink stops, `start` leaves off.
         for counter in due.iter() {
+            core::hint::cold_path();
             _ = sink.overflow(old.plan.event(counter));
         }
         Settled(self)
@@ -56,10 +59,12 @@ impl State {
     fn settle_extras(
         &mut self,
         hardware: &impl Hardware,
-        old: Live<'_>,
+        plan: &Plan,
+        events: &[&Event],
         due: Counters,
         sink: &mut impl Sink,
     ) -> Counters {
+        let old = Live { plan, events };
         (self.has_extras, self.prologue) = (false, self.usual_prologue);
         if self.amd.is_some() {
             return due | self.settle_amd(hardware, old);
@@ -89,7 +94,7 @@ impl State {
         old: Live<'_>,
         sink: &mut impl Sink,
     ) {
-        self.drain::<BRANCHES>(hardware, old, sink);
+        self.drain::<BRANCHES>(hardware, old.plan, old.events, sink);
         // An overflow only arms PEBS, and the next event writes the record. That may be another owner's.
         let precise = core::mem::take(&mut self.precise);
         let overflowed = |counter: &Counter| self.counters[counter.index()].value >= 0;

@@ -1,40 +1,49 @@
 //! The second half of a commit: writing what differs, and starting the counters.
 
 use super::settle::Settled;
-use super::{Live, State, write_changed};
+use super::{Live, Prologue, State, write_changed};
+use crate::Event;
 use crate::capabilities::{Capabilities, SharedMsr};
 use crate::config::Config;
 use crate::hardware::Hardware;
 use crate::memory::Access;
 use crate::pebs::{Writers, architectural};
 use crate::plan::Plan;
-use crate::registers::{Counter, msr, select};
+use crate::registers::{Counter, Counters, msr, select};
 
 impl Settled<'_> {
     /// Programs `new`, and starts those of its events that are not stopped.
     #[inline(always)]
     pub fn start(self, hardware: &impl Hardware, found: &Capabilities, new: Live<'_>) {
         let state = self.into_state();
-        (state.must_stop, state.recommits) = (false, false);
+        let (mut must_stop, mut recommits, mut plain) = (false, false, Counters::NONE);
         let fixed_control = state.fixed_control;
-        for (event, counter) in new.events.iter().zip(new.plan.counters()) {
+        for (&event, &counter) in new.events.iter().zip(new.plan.counters()) {
             if event.is_stopped() {
+                core::hint::cold_path();
                 continue;
             }
             let (config, held) = (event.config(), &mut state.counters[counter.index()]);
             held.load(hardware, event);
-            state.must_stop |= config.stops_for_interrupt;
-            state.recommits |= event.reads_group();
+            must_stop |= config.stops_for_interrupt;
+            recommits |= event.reads_group();
             if config.pebs.is_none() {
                 held.publish(event);
-                state.plain.0 |= held.bit;
+                plain.0 |= held.bit;
             } else {
                 state.precise.0 |= held.bit;
             }
-            if held.control != config.control(*counter) || config.parameter.is_some() {
-                state.select(hardware, found, new.plan, *counter, config);
+            if held.control != config.control(counter) || config.parameter.is_some() {
+                // Each rotation has the usual case for each counter.
+                if !counter.is_fixed() && config.parameter.is_none() && state.has_global_control {
+                    held.control = config.control(counter);
+                    hardware.wrmsr(held.select_msr, held.control);
+                } else {
+                    state.select(hardware, found, new.plan, counter, config);
+                }
             }
         }
+        (state.must_stop, state.recommits, state.plain) = (must_stop, recommits, plain);
         state.enabled = (state.plain | state.precise).0;
         if state.enabled == 0 {
             return;
@@ -43,10 +52,10 @@ impl Settled<'_> {
             hardware.wrmsr(msr::FIXED_CTR_CTRL, state.fixed_control);
         }
         if !new.plan.needs.is_empty() {
-            state.program_shared(hardware, found, new);
+            state.program_shared(hardware, found, new.plan, new.events);
         }
         if state.precise.0 | state.has_chores != 0 {
-            state.program_pebs(hardware, new);
+            state.program_pebs(hardware, new.plan, new.events);
         }
         hardware.wrmsr(state.gate, state.enabled);
     }
@@ -55,6 +64,7 @@ impl Settled<'_> {
 impl State {
     /// Tells `counter` what to count. Fixed counters share one register, which the caller writes.
     #[cold]
+    #[inline(never)]
     fn select(
         &mut self,
         hardware: &impl Hardware,
@@ -85,8 +95,14 @@ impl State {
 
     /// Writes the shared MSRs, and starts the metrics, the branch records, and the auxiliary and merge events.
     #[cold]
-    fn program_shared(&mut self, hardware: &impl Hardware, found: &Capabilities, new: Live<'_>) {
-        let plan = new.plan;
+    fn program_shared(
+        &mut self,
+        hardware: &impl Hardware,
+        found: &Capabilities,
+        plan: &Plan,
+        events: &[&Event],
+    ) {
+        let new = Live { plan, events };
         if self.amd.is_some() {
             return self.start_merges(hardware, plan.needs.merges());
         }
@@ -113,14 +129,19 @@ impl State {
         }
     }
 
-    #[cold]
-    pub(super) fn program_pebs(&mut self, hardware: &impl Hardware, new: Live<'_>) {
+    #[inline(never)]
+    pub(super) fn program_pebs(&mut self, hardware: &impl Hardware, plan: &Plan, events: &[&Event]) {
+        let new = Live { plan, events };
+        if !self.precise.is_empty() {
+            self.has_extras = true;
+            self.prologue = self.prologue.max(Prologue::Precise);
+        }
         let Some(store) = &mut self.store else {
-            return self.program_without_debug_store(hardware, new);
+            return self.program_without_debug_store(hardware, plan, events);
         };
         let mut writers = Writers { counters: self.precise, ..Writers::default() };
         let (mut enable, pebs) = (self.precise.0, store.pebs);
-        (self.has_extras, self.has_chores) = (self.has_extras | (enable != 0), enable);
+        self.has_chores = enable;
         for (counter, _, event) in new.on(self.precise) {
             let Some(wanted) = &event.config().pebs else { continue };
             let held = &mut self.counters[counter.index()];
@@ -140,10 +161,11 @@ impl State {
 
     /// Programs architectural PEBS. Where there is none either, the chore is AMD's.
     #[inline(never)]
-    fn program_without_debug_store(&mut self, hardware: &impl Hardware, new: Live<'_>) {
+    fn program_without_debug_store(&mut self, hardware: &impl Hardware, plan: &Plan, events: &[&Event]) {
+        let new = Live { plan, events };
         let Some(buffer) = &mut self.buffer else { return self.start_by_selects(hardware) };
         let mut writers = Writers { counters: self.precise, ..Writers::default() };
-        (self.has_extras, self.has_chores) = (self.has_extras || !self.precise.is_empty(), self.precise.0);
+        self.has_chores = self.precise.0;
         for (counter, _, event) in new.on(self.precise) {
             let Some(wanted) = &event.config().pebs else { continue };
             let held = &mut self.counters[counter.index()];

@@ -11,7 +11,7 @@ use crate::glue::pmu::Prober;
 use crate::sched::Running;
 use crate::tracepoints;
 use alloc::vec::Vec;
-use perf::{ErrorKind, Perf, Task};
+use perf::{ErrorKind, Perf, Service, Settings, Task};
 
 pub static PERF: Perf<PerfPlatform> = Perf::new();
 
@@ -22,6 +22,7 @@ pub fn switch_task(proof: &impl MayLock, task: Option<&Task>) {
 
 /// Visits every CPU and takes over its PMU. `event_lists` is Intel's, as the host packed them.
 pub fn init(running: &mut Running, event_lists: Option<&[u8]>) {
+    PERF.configure(Settings::ADAPTIVE).expect("the core accepts its own settings");
     PERF.register(tracepoints::FIRST);
     let mut prober = Prober::new(event_lists);
     for cpu in cpu::all() {

@@ -8,11 +8,24 @@ use crate::arch::{apic, context, cpu, debug, ipi, paging, recover, trap};
 use crate::glue::pmu::Processor;
 use crate::mm::{self, PAGE};
 use crate::sched;
+use core::mem::offset_of;
 use core::sync::atomic::Ordering::Relaxed;
 use perf::abi::{Breakpoint, clock, reg};
 use perf::{ClockScale, Fidelity, IrqsOff, Level, Platform};
+use zerocopy::transmute_ref;
 
 const SMALLEST_STACK: u64 = 2 * PAGE;
+
+/// Where [`Regs`] has each register, by perf's number. It has none of the four segment registers after `ss`.
+const REGISTER_OFFSETS: [usize; reg::COUNT] = {
+    macro_rules! offsets {
+        ($($before:ident)*; $($after:ident)*) => {
+            [$(offset_of!(Regs, $before),)* NONE, NONE, NONE, NONE, $(offset_of!(Regs, $after),)*]
+        };
+    }
+    const NONE: usize = size_of::<Regs>();
+    offsets!(rax rbx rcx rdx rsi rdi rbp rsp rip rflags cs ss; r8 r9 r10 r11 r12 r13 r14 r15)
+};
 
 /// Names this kernel to the core.
 pub enum PerfPlatform {}
@@ -79,24 +92,8 @@ unsafe impl Platform for PerfPlatform {
 
     #[inline(always)]
     fn register(r: &Regs, number: usize) -> u64 {
-        match number {
-            reg::AX => r.rax,
-            reg::BX => r.rbx,
-            reg::CX => r.rcx,
-            reg::DX => r.rdx,
-            reg::SI => r.rsi,
-            reg::DI => r.rdi,
-            reg::BP => r.rbp,
-            reg::SP => r.rsp,
-            reg::IP => r.rip,
-            reg::FLAGS => r.rflags,
-            reg::CS => r.cs,
-            reg::SS => r.ss,
-            _ => {
-                let numbered = [r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14, r.r15];
-                numbered.get(number.wrapping_sub(reg::R8)).copied().unwrap_or(0)
-            }
-        }
+        let words: &[u64; size_of::<Regs>() / 8] = transmute_ref!(r);
+        REGISTER_OFFSETS.get(number).and_then(|&offset| words.get(offset / 8)).copied().unwrap_or(0)
     }
 
     #[inline(always)]
