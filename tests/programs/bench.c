@@ -1,7 +1,8 @@
 /* What profiling costs, measured from inside a program that uses only Linux's ABI.
  *
  *   bench ROW...             prints "ROW INSTRUCTIONS ACCESSES" for one operation of each row
- *   bench error PROGRAM...   prints "error PERCENT": the mean error of 20 multiplexed counts of PROGRAM
+ *   bench error PROGRAM...   prints "error PERCENT OVERHEAD": the mean error of 20 multiplexed counts of PROGRAM, and
+ *                            by what percentage they make it take longer than two counts that fit
  *
  * Under -icount the TSC advances by one for each instruction, and the virtual PMU counts the accesses to its own
  * registers. Most rows time the same work with and without the operation, and divide the difference. */
@@ -307,8 +308,8 @@ static struct cost tracepoint(long n) {
     return per(minus(minus(cost, fixed), base), ROUNDS);
 }
 
-/* Counts branches and loads of a program, `n` events in all, and scales them as perf does. */
-static void count_program(char **argv, int n, double *counts) {
+/* Counts branches and loads of a program, `n` events in all, and scales them as perf does. Returns its time. */
+static double count_program(char **argv, int n, double *counts) {
     int gate[2], fds[20], status;
     check(!pipe(gate), "pipe");
     pid_t child = fork();
@@ -324,20 +325,22 @@ static void count_program(char **argv, int n, double *counts) {
         fds[i] = open_on(child, attr);
     }
     check(write(gate[1], "", 1) == 1 && waitpid(child, &status, 0) == child && status == 0, argv[0]);
+    uint64_t value[3];
     for (int i = 0; i < n; i++) {
-        uint64_t value[3];
         check(read(fds[i], value, sizeof value) == sizeof value, "read");
         counts[i] = value[2] ? (double)value[0] * value[1] / value[2] : 0;
     }
     close_all(fds, n), close_all(gate, 2);
+    return value[1];
 }
 
-static double multiplexing_error(char **argv) {
+static int multiplexing_error(char **argv) {
     double truth[2], scaled[20], sum = 0;
+    /* The first run may have files to bring in. */
     count_program(argv, 2, truth);
-    count_program(argv, 20, scaled);
+    double alone = count_program(argv, 2, truth), multiplexed = count_program(argv, 20, scaled);
     for (int i = 0; i < 20; i++) sum += __builtin_fabs(scaled[i] / truth[i % 2] - 1);
-    return 100 * sum / 20;
+    return printf("error %.4f %.4f\n", 100 * sum / 20, 100 * (multiplexed / alone - 1)) < 0;
 }
 
 static const struct { const char *name; struct cost (*measure)(long); long n; } rows[] = {
@@ -355,7 +358,7 @@ int main(int argc, char **argv) {
     CPU_ZERO(&here);
     CPU_SET(sched_getcpu(), &here);
     check(!sched_setaffinity(0, sizeof here, &here), "sched_setaffinity");
-    if (argc > 2 && !strcmp(argv[1], "error")) return printf("error %.4f\n", multiplexing_error(argv + 2)) < 0;
+    if (argc > 2 && !strcmp(argv[1], "error")) return multiplexing_error(argv + 2);
     for (int i = 1; i < argc; i++) {
         size_t row = 0;
         while (row < sizeof rows / sizeof *rows && strcmp(rows[row].name, argv[i])) row++;

@@ -45,22 +45,8 @@ const ROWS: [Row; 18] = [
     Row { cpus: 16, ..row("record-switch", "a switch under `record` on 16 CPUs", 5.0) },
 ];
 
-/// Linux rotates once a tick unless it is told our interval.
+/// Linux rotates once a tick. This is a tick of a millisecond, which is also our longest slice.
 const SAME_ROTATION: &str = "echo 1 > /sys/bus/event_source/devices/cpu/perf_event_mux_interval_ms";
-
-/// Arguments of `phased`, each about 60 rotations long. The first five are in step with a rotation.
-const PHASES: [&str; 10] = [
-    "30 1000000",
-    "15 2000000",
-    "12 2500000",
-    "6 5000000",
-    "3 10000000",
-    "100 300000",
-    "20 700000 2300000",
-    "8 6100000 1400000",
-    "4 1300000 3700000 8900000 1100000",
-    "1 41000000 19000000",
-];
 
 #[derive(Clone, Copy)]
 struct Cost {
@@ -68,7 +54,7 @@ struct Cost {
     accesses: f64,
 }
 
-fn program() -> PathBuf {
+pub fn program() -> PathBuf {
     compile("bench.c", &["-static", "-pthread", "-fno-omit-frame-pointer"])
 }
 
@@ -78,7 +64,7 @@ fn guest_file(name: &str) -> PathBuf {
     target_dir().join("release/guest/x86_64-unknown-none/guest").join(name)
 }
 
-fn column(text: &str, index: usize) -> Vec<f64> {
+pub fn column(text: &str, index: usize) -> Vec<f64> {
     text.lines()
         .map(|line| line.split(' ').nth(index).and_then(|word| word.parse().ok()).expect(line))
         .collect()
@@ -100,7 +86,7 @@ fn ours(cpus: usize, rows: &[&str]) -> Vec<Cost> {
     )
 }
 
-fn on_linux(cpus: usize, script: &str) -> String {
+pub fn on_linux(cpus: usize, script: &str) -> String {
     let linux = Linux::new(Profile::Icelake).cpus(cpus).program(&program()).program(&guest_file("phased"));
     linux.run(&format!("{SAME_ROTATION}\n{script}")).output.text()
 }
@@ -223,23 +209,4 @@ pub fn scale(report: &mut Report) {
         ];
         report.row(&cells, large <= small * most);
     }
-}
-
-pub fn accuracy(report: &mut Report) {
-    let linux =
-        column(&on_linux(1, &PHASES.map(|phases| format!("bench error phased {phases}\n")).concat()), 1);
-    let ours = PHASES.map(|phases| {
-        column(
-            &bareperf("--cpu icelake run").arg(program()).words("error phased").words(phases).ok().text(),
-            1,
-        )[0]
-    });
-    report.table(&["`phased`", "bareperf", "Linux"]);
-    let cells =
-        |name: &str, ours: f64, linux: f64| [name.into(), format!("{ours:.1}%"), format!("{linux:.1}%")];
-    for ((phases, ours), &linux) in PHASES.into_iter().zip(ours).zip(&linux) {
-        report.row(&cells(phases, ours, linux), true);
-    }
-    let [ours, linux] = [&ours[..], &linux].map(|errors| errors.iter().sum::<f64>() / errors.len() as f64);
-    report.row(&cells("mean", ours, linux), ours <= linux);
 }

@@ -2,6 +2,7 @@
 //!
 //! It prints tables in Markdown, and exits with status 1 if a figure misses its bound.
 
+mod accuracy;
 mod costs;
 mod functions;
 mod host;
@@ -54,7 +55,7 @@ fn main() -> ExitCode {
     let parts = [
         ("costs", costs::compare as fn(&mut Report)),
         ("scale", costs::scale),
-        ("accuracy", costs::accuracy),
+        ("accuracy", accuracy::run),
         ("emulator", host::emulator),
         ("functions", functions::compare),
         ("host", host::whole_runs),
