@@ -10,6 +10,7 @@ use crate::sync::IrqLock;
 use alloc::collections::BTreeMap;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use core::task::Waker;
+use core::time::Duration;
 use perf::{ClockScale, IrqsOff};
 
 pub const SECOND: u64 = 1_000_000_000;
@@ -56,6 +57,15 @@ fn scale(value: u64, mult: u64) -> u64 {
 #[inline]
 pub fn now() -> u64 {
     clock_scale().nanoseconds(tsc())
+}
+
+/// Lets time pass without sleeping, for callers that may not sleep.
+pub fn spin_for(duration: Duration) {
+    let deadline = now() + duration.as_nanos() as u64;
+    while now() < deadline {
+        // An emulator runs plain instructions far faster than it reads the clock.
+        (0..10_000).for_each(|round| _ = core::hint::black_box(round));
+    }
 }
 
 /// What a CPU waits for on its own behalf.

@@ -57,7 +57,7 @@ impl devices::pci::Config for Config {
     }
 
     fn sleep(&self, duration: Duration) {
-        spin_for(duration);
+        time::spin_for(duration);
     }
 }
 
@@ -148,13 +148,4 @@ pub unsafe fn connect(function: &mut EndpointHeader, handler: irq::Handler) -> O
         msi.set_enabled(true, Config);
     }
     Some(())
-}
-
-/// Lets time pass without sleeping, which the shell's calls may not do.
-pub fn spin_for(duration: Duration) {
-    let deadline = time::now() + duration.as_nanos() as u64;
-    while time::now() < deadline {
-        // An emulator runs plain instructions far faster than it reads the clock.
-        (0..10_000).for_each(|round| _ = core::hint::black_box(round));
-    }
 }

@@ -3,6 +3,7 @@
 use super::acpi;
 use crate::arch::{paging, time};
 use crate::log;
+use core::time::Duration;
 use devices::acpi::{PowerOff, Register};
 use x86_64::instructions::port::Port;
 use x86_64::instructions::{hlt, interrupts};
@@ -11,14 +12,8 @@ use x86_64::instructions::{hlt, interrupts};
 const IN_ACPI_MODE: u16 = 1;
 const SLEEP_TYPE_SHIFT: u16 = 10;
 const SLEEP_ENABLE: u16 = 1 << 13;
-
-/// Gives the chipset time to act.
-fn wait() {
-    let end = time::now() + time::SECOND / 10;
-    while time::now() < end {
-        core::hint::spin_loop();
-    }
-}
+/// How long the chipset is given to act.
+const PAUSE: Duration = Duration::from_millis(100);
 
 fn give_up(advice: &str) -> ! {
     log::line(format_args!("the firmware did not respond; {advice}"));
@@ -54,7 +49,7 @@ fn off_through_pm1(controls: &[(u16, u8)], enable: Option<(u16, u8)>) {
     if let Some((port, value)) = enable.filter(|_| !is_ours()) {
         // SAFETY: ACPI names this port and this value for entering its mode.
         unsafe { Port::new(port).write(value) };
-        (0..30).take_while(|_| !is_ours()).for_each(|_| wait());
+        (0..30).take_while(|_| !is_ours()).for_each(|_| time::spin_for(PAUSE));
     }
     for &(port, kind) in controls {
         // SAFETY: ACPI names this port and this value for switching off.
@@ -72,7 +67,7 @@ pub fn off() -> ! {
         },
         None => {}
     }
-    wait();
+    time::spin_for(PAUSE);
     give_up("it is safe to switch the machine off")
 }
 
@@ -85,7 +80,7 @@ pub fn restart() -> ! {
     {
         // SAFETY: each of these resets the machine or does nothing.
         unsafe { write(register, value) };
-        wait();
+        time::spin_for(PAUSE);
     }
     give_up("it is safe to reset the machine")
 }

@@ -61,7 +61,7 @@ impl usb::Host for Registers {
     }
 
     fn sleep(&self, duration: Duration) {
-        pci::spin_for(duration);
+        time::spin_for(duration);
     }
 }
 
