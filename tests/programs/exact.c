@@ -19,6 +19,8 @@ PIECE(empty, "");
 PIECE(loop, "1: mov (%rdi),%eax; dec %rsi; jnz 1b");
 PIECE(rep_movs, "mov %rsi,%rcx; lea 64(%rdi),%rsi; rep movsb");
 PIECE(rep_stos, "mov %rsi,%rcx; rep stosq");
+/* No fault cuts the second one short, so QEMU may run it in its longest rounds. */
+PIECE(rep_warm, "mov %rsi,%rcx; mov %rdi,%rdx; rep stosb; mov %rsi,%rcx; mov %rdx,%rsi; mov %rdx,%rdi; rep movsb");
 PIECE(rep_cmps, "mov %rsi,%rcx; lea 64(%rdi),%rsi; repe cmpsb");
 PIECE(rep_scas, "mov %rsi,%rcx; mov $1,%al; movb $1,9(%rdi); repne scasb");
 PIECE(touch, "1: nop; incl (%rdi); add $4096,%rdi; dec %rsi; jnz 1b");
@@ -101,6 +103,7 @@ int main(void) {
     long lengths[] = {0, 1, 100000};
     for (int i = 0; i < 3; i++) show("rep_movs", rep_movs, lengths[i]);
     show("rep_stos", rep_stos, 100000);
+    show("rep_warm", rep_warm, 70000);
     show("rep_cmps", rep_cmps, 10000);
     show("rep_scas", rep_scas, 100);
     show("touch", touch, 200);

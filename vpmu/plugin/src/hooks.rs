@@ -262,19 +262,17 @@ unsafe fn instrument(handle: Handle, handles: &[Handle], block: &'static Block) 
     }
 }
 
-/// For a block that is one repeated string instruction, which under `-icount` is entered once for each element. A round
-/// that follows another, with nothing due, leaves the instruction counted as it is, and makes no call.
+/// For a block that is one repeated string instruction. A round of it is one element under `-icount`, and otherwise up
+/// to 2^16 (`REP_MAX` in QEMU). One that follows another, with nothing due, leaves the instruction counted as it is,
+/// and makes no call.
 ///
 /// # Safety
 /// The handles must be those of the block that is being translated, and of its instruction.
 unsafe fn instrument_rounds(handle: Handle, only: Handle, block: &'static Block) {
-    let [counts, latest, bias] =
-        [offset_of!(Scoreboard, counts), offset_of!(Scoreboard, block), offset_of!(Scoreboard, bias)]
-            .map(word);
+    let (counts, latest) = (word(offset_of!(Scoreboard, counts)), word(offset_of!(Scoreboard, block)));
+    let (bias, elements) = (word(offset_of!(Scoreboard, bias)), word(offset_of!(Scoreboard, elements)));
     let (instruction, data) = (block.last(), ptr::from_ref(block).cast());
-    let element = INSTRUCTION
-        + scoreboard::LOAD * u64::from(instruction.loads)
-        + scoreboard::STORE * u64::from(instruction.stores);
+    let element = u64::from(instruction.loads) + scoreboard::STORED_ELEMENT * u64::from(instruction.stores);
     let direction = if instruction.stores { WRITES } else { READS };
     // SAFETY: the caller vouches for the handles, and `on_round` gets a block. Once it has run, `latest` is that block.
     unsafe {
@@ -289,8 +287,9 @@ unsafe fn instrument_rounds(handle: Handle, only: Handle, block: &'static Block)
             data as u64,
             data,
         );
+        qemu_plugin_register_vcpu_mem_inline_per_vcpu(only, direction, ADD, elements, element);
         // An element uses up the allowance of an instruction, as in `Scoreboard::spend`.
-        qemu_plugin_register_vcpu_mem_inline_per_vcpu(only, direction, ADD, counts, element);
+        qemu_plugin_register_vcpu_mem_inline_per_vcpu(only, direction, ADD, counts, INSTRUCTION);
         qemu_plugin_register_vcpu_mem_inline_per_vcpu(only, direction, ADD, bias, 1);
     }
 }

@@ -12,6 +12,7 @@ use crate::block::Block;
 pub const BRANCH: u64 = 1;
 pub const LOAD: u64 = 1 << 15;
 pub const STORE: u64 = 1 << 30;
+/// This field is 17 bits wide, and holds at most [`LIMIT`] plus one round of 2^16 string elements.
 pub const INSTRUCTION: u64 = 1 << 45;
 /// Set while a block has yet to reach its last instruction. At the next block, it means that QEMU gave up midway.
 pub const INSIDE: u64 = 1 << 63;
@@ -19,6 +20,8 @@ pub const INSIDE: u64 = 1 << 63;
 pub const ATTENTION: u64 = 1 << 62;
 const FLAGS: u64 = INSIDE | ATTENTION;
 const LIMIT: u64 = 1 << 14;
+/// In [`Scoreboard::elements`], whose lower half counts the loaded ones.
+pub const STORED_ELEMENT: u64 = 1 << 32;
 
 /// The least value of [`Scoreboard::counts`] at which a block of `len` instructions must call the plugin first.
 pub fn threshold(len: usize) -> u64 {
@@ -36,8 +39,10 @@ pub struct Scoreboard {
     pub watch: u64,
     /// What the instructions in `counts` started from.
     pub bias: u64,
+    /// The string elements that generated code has counted. One round can have more than a field of `counts` holds.
+    pub elements: u64,
     /// Keeps other CPUs' words out of this cache line.
-    _apart: [u64; 12],
+    _apart: [u64; 11],
 }
 
 impl Scoreboard {
@@ -59,6 +64,9 @@ impl Scoreboard {
         for (event, unit) in [(Event::Branches, BRANCH), (Event::Loads, LOAD), (Event::Stores, STORE)] {
             tally[event] += done / unit % LOAD;
         }
+        let elements = std::mem::take(&mut self.elements);
+        tally[Event::Loads] += elements % STORED_ELEMENT;
+        tally[Event::Stores] += elements / STORED_ELEMENT;
         tally[Event::Instructions] += done / INSTRUCTION;
         self.counts -= done;
     }

@@ -45,7 +45,7 @@ pub struct Simulation {
     /// CR3, which the callbacks for accesses may not read.
     root: u64,
     survey: Survey,
-    /// The string elements that have been loaded and stored, which the scoreboard does not count.
+    /// The string elements that have been loaded and stored, other than those that the scoreboard counts.
     pub elements: [u64; 2],
     /// The lines of the latest such load and store in the trace, since [`Simulation::take`].
     string_lines: [u64; 2],
