@@ -92,9 +92,9 @@ pub trait Port: Send + Sync {
     /// Takes bytes that have arrived, and says how many. A bulk device is given several pages.
     fn read(&self, buffer: &mut [u8]) -> usize;
     /// Shows `take` bytes that have arrived, and says whether there were any. If not, a bulk device may put off
-    /// its next wake-up until the `lacking` bytes that are known to follow have come.
-    fn lend_input(&self, lacking: usize, take: &mut dyn FnMut(&[u8])) -> bool {
-        let (mut buffer, _) = (alloc::vec![0; 16 << 10], lacking);
+    /// its next wake-up until `_lacking` more bytes, which are known to follow, have come.
+    fn lend_input(&self, _lacking: usize, take: &mut dyn FnMut(&[u8])) -> bool {
+        let mut buffer = alloc::vec![0; 16 << 10];
         let length = self.read(&mut buffer);
         take(&buffer[..length]);
         length > 0
