@@ -125,14 +125,21 @@ fn piped(report: &mut Report, folder: &Path) {
     let input = fs::read(busybox()).unwrap().repeat(16);
     fs::write(folder.join("lines"), &input).unwrap();
     let headings = ["Seconds from a pipe", "From a file", "Ratio", "CPU seconds", "From a file", "Ratio"];
-    report.table(&[&["Counting the instructions of"], &headings[..], &["At most"]].concat());
-    let lines = input.iter().filter(|&&byte| byte == b'\n').count().to_string();
-    let run = |run: Run| assert_eq!(run.ok().text().split_whitespace().next(), Some(&*lines));
-    let from_pipe = || run(counting(folder).words("wc -l").stdin(&*input));
-    let times = paired(5, [&from_pipe, &|| run(counting(folder).words("wc -l lines"))]);
-    let job = format!("`wc -l` on {} MB", input.len() / 1_000_000);
-    let holds = times[0].elapsed <= MOST * times[1].elapsed;
-    report.row(&[vec![job], both_times(times), vec![MOST.to_string()]].concat(), holds);
+    report.table(
+        &[&["Counting the instructions of"], &headings[..], &["More ms for each MB", "Ratio at most"]]
+            .concat(),
+    );
+    for program in ["wc -l", "md5sum"] {
+        let counted = |words: &str| counting(folder).words(program).words(words);
+        let answer = |run: Run| run.ok().text().split_whitespace().next().map(String::from);
+        let expected = answer(Run::new(busybox()).words(program).arg("lines").dir(folder));
+        let run = |run: Run| assert_eq!(answer(run), expected);
+        let times = paired(5, [&|| run(counted("").stdin(&*input)), &|| run(counted("lines"))]);
+        let (megabytes, [piped, filed]) = (input.len() as f64 / 1e6, times.map(|time| time.elapsed));
+        let job = format!("`{program}` on {megabytes:.0} MB");
+        let rest = vec![format!("{:.0}", 1e3 * (piped - filed) / megabytes), MOST.to_string()];
+        report.row(&[vec![job], both_times(times), rest].concat(), piped <= MOST * filed);
+    }
 }
 
 fn long_recording(report: &mut Report, folder: &Path) {
