@@ -49,11 +49,16 @@ fn twenty_events_scale_to_within_one_percent_and_are_equal_with_exact() {
 
 #[test]
 fn a_short_run_gets_many_slices_unless_their_length_is_given() {
-    let stat = |options| format!("stat -j {options} -e {} -- loop 300000", ["branches:u"; 20].join(","));
-    let rows = script([stat("--mux-interval 1"), stat("")]).json();
+    let stat = |options, events, rounds| {
+        format!("stat -j {options} -e {} -- loop {rounds}", vec!["branches:u"; events].join(","))
+    };
+    // What the rotations of 250 events cost must not lengthen the next command's slices.
+    let rows =
+        script([stat("--mux-interval 1", 20, 300_000), stat("", 250, 3_000_000), stat("", 20, 300_000)])
+            .json();
     let counted = |rows: &[Value]| rows.iter().filter(|row| row["counter-value"] != "<not counted>").count();
-    // The run is shorter than a millisecond.
-    assert_eq!((counted(&rows[..20]), counted(&rows[20..])), (8, 20));
+    // Those runs are shorter than a millisecond.
+    assert_eq!((counted(&rows[..20]), counted(&rows[270..])), (8, 20));
 }
 
 /// Each case is a run of its own, and one of its 18 waiting events. Two pinned events give the truth.

@@ -88,7 +88,7 @@ const CPU: OptionSpec = valued('C', "cpu", "CPUS", "measure everything on these 
 const NO_INHERIT: OptionSpec = flag('i', "no-inherit", "leave out the program's other threads and children");
 const ALL_USER: OptionSpec = flag('-', "all-user", "measure user code only");
 const ALL_KERNEL: OptionSpec = flag('-', "all-kernel", "measure kernel code only");
-const MUX: OptionSpec = valued('-', "mux-interval", "MS", "time between rotations of waiting events");
+const MUX: OptionSpec = valued('-', "mux-interval", "MS", "a fixed time slice for events that take turns");
 const CONTROL: OptionSpec =
     valued('-', "control", "CHANNELS", "take enable and disable from fifo:CTL[,ACK] or fd:CTL[,ACK]");
 const INSIDE: OptionSpec =

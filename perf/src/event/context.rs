@@ -79,6 +79,21 @@ pub(crate) struct PmuContext {
     pub assignment: Option<Box<dyn Any + Send>>,
 }
 
+/// How a context's groups have taken turns, since it last got a hardware event.
+#[derive(Default)]
+pub(crate) struct Turns {
+    /// When they began, on its clock.
+    pub since: Option<u64>,
+    /// A moving mean of the nanoseconds that a rotation takes, or zero before the first.
+    pub cost: u64,
+}
+
+impl Turns {
+    pub fn note_cost(&mut self, nanoseconds: u64) {
+        self.cost = if self.cost == 0 { nanoseconds } else { (7 * self.cost + nanoseconds) / 8 };
+    }
+}
+
 /// One bit for each PMU's slot.
 pub(crate) type Slots = u16;
 /// A further bit, for a change that matters only to the timer or the debug registers.
@@ -99,9 +114,9 @@ pub(crate) struct Members {
     /// How many of its events are breakpoints.
     pub breakpoints: usize,
     pub next_rank: u64,
-    /// When the time slice ends, and when its groups began to take turns, on the context's clock.
+    /// When the time slice ends, on the context's clock.
     pub rotate_at: Option<u64>,
-    pub rotating_since: Option<u64>,
+    pub turns: Turns,
     /// The PMUs whose groups have changed since counters were given out.
     pub changed: Slots,
     /// Where it runs, or last ran.

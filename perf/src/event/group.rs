@@ -5,7 +5,7 @@
 //! there are; and for a sibling that needs no counter, only that sibling.
 #![allow(unsafe_code)]
 
-use super::context::{ContextGuard, CpuInfo, Members, PmuContext, Slots};
+use super::context::{ContextGuard, CpuInfo, Members, PmuContext, Slots, Turns};
 use super::{Event, Source, State};
 use crate::abi::AttrFlags as F;
 use crate::sync::{NmiPtr, OnCpu};
@@ -50,7 +50,7 @@ impl ContextGuard {
         event.rank.set(self.next_rank);
         self.next_rank += 1;
         if event.pmu().is_some() {
-            self.rotating_since = None;
+            self.turns = Turns::default();
         }
         self.breakpoints += usize::from(event.is_breakpoint());
         if let Some(leader) = leader {

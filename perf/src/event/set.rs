@@ -40,14 +40,7 @@ impl<const RANKED: bool> EventSet<RANKED> {
 impl EventSet<true> {
     /// Moves the `chosen` events to the end, in their order, with new ranks from `ranks`.
     pub fn send_back(&mut self, ranks: &mut u64, chosen: impl Fn(&Event) -> bool) {
-        // The last unbroken run of them goes first. It is usually the only one.
-        let (mut end, mut unseen) = (self.0.len(), self.0.len());
-        while let Some(last) = self.0[..unseen].iter().rposition(|event| chosen(event)) {
-            unseen = self.0[..last].iter().rposition(|event| !chosen(event)).map_or(0, |other| other + 1);
-            self.0[unseen..end].rotate_left(last + 1 - unseen);
-            end -= last + 1 - unseen;
-        }
-        give_ranks(&self.0[end..], ranks);
+        give_ranks(move_to_back(&mut self.0, |event| chosen(event)), ranks);
     }
 
     /// Lets `shuffle` change the order, and gives out new ranks from `ranks`.
@@ -55,6 +48,18 @@ impl EventSet<true> {
         shuffle(&mut self.0);
         give_ranks(&self.0, ranks);
     }
+}
+
+/// Moves the chosen items to the end, and returns them. Both lots keep their order.
+fn move_to_back<T>(items: &mut [T], chosen: impl Fn(&T) -> bool) -> &[T] {
+    // The last unbroken run of them goes first. It is usually the only one.
+    let (mut end, mut unseen) = (items.len(), items.len());
+    while let Some(last) = items[..unseen].iter().rposition(&chosen) {
+        unseen = items[..last].iter().rposition(|item| !chosen(item)).map_or(0, |other| other + 1);
+        items[unseen..end].rotate_left(last + 1 - unseen);
+        end -= last + 1 - unseen;
+    }
+    &items[end..]
 }
 
 fn give_ranks(events: &[Arc<Event>], ranks: &mut u64) {
@@ -67,5 +72,21 @@ impl<const RANKED: bool> Deref for EventSet<RANKED> {
 
     fn deref(&self) -> &[Arc<Event>] {
         &self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn moving_to_the_back_is_a_stable_partition() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..500 {
+            let mut items = Vec::from_iter((0..random.usize(..24)).map(|place| (place, random.bool())));
+            let (chosen, others): (Vec<_>, Vec<_>) = items.iter().copied().partition(|item| item.1);
+            assert_eq!(move_to_back(&mut items, |item| item.1), chosen);
+            assert_eq!(items, [others, chosen].concat());
+        }
     }
 }

@@ -55,7 +55,7 @@ impl Event {
 }
 
 impl ContextGuard {
-    /// Starts or stops the context's clock, and rewrites the page of every event, on a counter or not.
+    /// Starts or stops the context's clock, and rewrites every page that is not parked, on a counter or not.
     pub fn set_clock<P: Platform>(&self, on: &OnCpu, going: bool, now: u64) {
         self.context().clock.set_going(going, now);
         self.mapped.iter().for_each(|event| event.refresh_page::<P>(on));

@@ -165,7 +165,7 @@ pub trait Sink {
 
     /// The hardware wrote a record. `last` marks the event's last in this drain, which counts as an
     /// interrupt towards the cap and may change [`Counter::period`]. The driver itself begins the next
-    /// period, with [`Counter::set_left`].
+    /// period, with [`Counter::extend`] or [`Counter::set_left`].
     fn record(&mut self, index: usize, record: &Precise<'_>, last: bool) -> Verdict;
 
     /// The hardware dropped `samples`.

@@ -1,6 +1,6 @@
 //! Multiplexing: whose turn it is, when a PMU's flexible groups do not all fit.
 //!
-//! Equal groups get the same number of time slices, within one. Turns in a fixed order are spread the most evenly, and
+//! Equal groups get the same number of time slices, within one for each order. Turns in a fixed order are spread the most evenly, and
 //! so give the best estimates. But they would show a group the same phase every time, of any workload that repeats in
 //! step with them. So the order is fixed only while the [slices](super::slices) wander. Otherwise those that have run
 //! the fewest go first, in random order.
@@ -36,7 +36,7 @@ pub(super) fn rotate_if_due(
 ) -> bool {
     let clock = context.context().clock.at(now);
     let Some(end) = context.rotate_at.take_if(|end| *end <= clock) else { return false };
-    let Slice { nanoseconds: slice_ns, wanders } = slicer.next(tunables, context, clock);
+    let Slice { nanoseconds: slice_ns, wanders } = slicer.next(tunables, &mut context.turns, clock);
     context.context().turns_in_order.set(wanders);
     let Members { pmus, next_rank, rotate_at, changed, .. } = &mut **context;
     // Slices keep their beat, unless that would leave the next one little time.

@@ -4,14 +4,14 @@
 //! grows with the time for which the groups have taken turns, until it is as long as a fixed one. On the way it wanders
 //! about that length, so that no workload stays in step with it.
 
-use crate::event::context::Members;
+use crate::event::context::Turns;
 use crate::sample::Tunables;
 
 /// In the mean, an adaptive slice is at least this long, and this many times as long as a rotation takes. With
 /// their interrupts, rotations then take a little less of the time than Linux's do at one a millisecond.
 const SHORTEST_NS: u64 = 100_000;
 const SLICE_PER_ROTATION: u64 = 42;
-/// To that comes one part in so many of its context's age.
+/// To that comes one part in so many of the time for which the groups have taken turns.
 const AGE_PER_SLICE: u64 = 4096;
 /// It wanders by steps of one part in `WHOLE`, up to `STRAY` of them either way. Small steps keep neighbours alike, so
 /// the groups of one round have equal shares of it.
@@ -31,8 +31,6 @@ impl Random {
 /// What one CPU keeps between rotations.
 pub(super) struct Slicer {
     pub random: Random,
-    /// A moving mean of the nanoseconds that they take, or zero before the first.
-    cost: u64,
     /// The parts of its mean length that a slice has now, and those that it is on its way to.
     parts: u64,
     goal: u64,
@@ -46,18 +44,14 @@ pub(super) struct Slice {
 
 impl Slicer {
     pub fn new(seed: u64) -> Self {
-        Self { random: Random(seed), cost: 0, parts: WHOLE, goal: WHOLE }
+        Self { random: Random(seed), parts: WHOLE, goal: WHOLE }
     }
 
-    pub fn note_cost(&mut self, nanoseconds: u64) {
-        self.cost = if self.cost == 0 { nanoseconds } else { (7 * self.cost + nanoseconds) / 8 };
-    }
-
-    /// The slice of `context` that begins at this time of its `clock`.
+    /// The slice that begins at this time of the `clock` of a context with these `turns`.
     #[inline]
-    pub fn next(&mut self, tunables: &Tunables, context: &mut Members, clock: u64) -> Slice {
-        let age = clock.saturating_sub(*context.rotating_since.get_or_insert(clock));
-        let mean = (self.cost * SLICE_PER_ROTATION).max(SHORTEST_NS) + age / AGE_PER_SLICE;
+    pub fn next(&mut self, tunables: &Tunables, turns: &mut Turns, clock: u64) -> Slice {
+        let age = clock.saturating_sub(*turns.since.get_or_insert(clock));
+        let mean = (turns.cost * SLICE_PER_ROTATION).max(SHORTEST_NS) + age / AGE_PER_SLICE;
         let longest = tunables.rotation_ns.get();
         if !tunables.adaptive_slices.get() || mean / WHOLE * (WHOLE + STRAY) > longest {
             return Slice { nanoseconds: longest, wanders: false };

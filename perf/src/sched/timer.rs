@@ -49,8 +49,9 @@ fn first_wait(
     let mut wait = NEVER;
     if multiplexed != 0 {
         let clock = context.context().clock.at(now);
-        let end =
-            context.rotate_at.unwrap_or_else(|| clock + slicer.next(tunables, context, clock).nanoseconds);
+        let end = context
+            .rotate_at
+            .unwrap_or_else(|| clock + slicer.next(tunables, &mut context.turns, clock).nanoseconds);
         (context.rotate_at, wait) = (Some(end), end.saturating_sub(clock));
     }
     let clocks = context.context().watchers(on, CPU_CLOCK).filter(|event| !event.counter.is_stopped());
@@ -86,16 +87,22 @@ impl<P: Platform> CpuGuard<'_, P> {
             resume::<P>(here, task, now);
         }
         let mut rotate = |context, slots| slots != 0 && rotate_if_due(context, slots, tunables, slicer, now);
-        let rotated = rotate(own, of_cpu) | rotate(task, of_task);
+        let (own_rotated, task_rotated) = (rotate(own, of_cpu), rotate(task, of_task));
+        let rotated = own_rotated || task_rotated;
         self.reschedule(irqs, now, rotated);
         if !rotated {
             return;
         }
         let cost = P::now() - now;
         here.cpu.tally.rotations.add(1);
-        self.scheduler.slicer.note_cost(cost);
+        let Scheduler { own, task, .. } = &mut *self.scheduler;
+        if own_rotated {
+            own.turns.note_cost(cost);
+        }
+        if task_rotated {
+            task.turns.note_cost(cost);
+        }
         if let stretch @ 1.. = (cost * LEAST_SLICE_PER_ROTATION).saturating_sub(tunables.rotation_ns.get()) {
-            let Scheduler { own, task, .. } = &mut *self.scheduler;
             own.rotate_at.iter_mut().chain(&mut task.rotate_at).for_each(|end| *end += stretch);
             here.cpu.tally.stretched_slices.add(1);
             self.review_now(irqs);

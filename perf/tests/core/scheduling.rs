@@ -168,6 +168,18 @@ fn adaptive_slices_are_fair_to_groups_of_any_size_and_constraint() {
 }
 
 #[test]
+fn a_lone_event_is_scheduled_as_a_group_of_one_counter_is() {
+    let [lone, grouped] = [1, 2].map(|members| {
+        let rig = Rig::new(3);
+        let group = |mask| rig.open_group(&[cycles_on(mask), soft(software::PAGE_FAULTS)][..members]);
+        let groups = [0b111, 0b001, 0b011, 0b110, 0b001, 0b111, 0b100].map(group);
+        rig.run(50 * MS);
+        groups.each_ref().map(|group| group[0].reading())
+    });
+    assert!(lone == grouped && lone.iter().all(|reading| (1..50 * MS).contains(&reading.running)));
+}
+
+#[test]
 fn switching_a_group_over_and_over_notices_other_changes() {
     let rig = Rig::new(3);
     let group = rig.open_group(&[raw(CYCLES).with(AttrFlags::DISABLED), soft(software::PAGE_FAULTS)]);

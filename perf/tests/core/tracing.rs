@@ -115,6 +115,29 @@ fn tracing_the_sample_path_into_its_own_ring_does_not_recurse() {
 }
 
 #[test]
+fn a_sample_has_the_same_bytes_whether_or_not_it_is_gathered() {
+    use SampleType as S;
+    let at_hand = S::ID_FIELDS | S::IP | S::ADDR | S::PERIOD | S::RAW | S::WEIGHT | S::DATA_SRC;
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..100 {
+        let fields = at_hand & S::from_bits_retain(random.u64(..));
+        // While the tracepoint is on, every sample takes the way of those that have fields to gather.
+        let [direct, gathered] = [false, true].map(|is_watched| {
+            let rig = Rig::new(1);
+            let recorder = Recorder::new(rig.open(raw(CYCLES).sampling(100_000, fields)), 1);
+            let _watcher = is_watched.then(|| rig.open(watch::<WriteSample>(&rig)));
+            let mut bytes = Vec::new();
+            for _ in 0..30 {
+                rig.run(MS);
+                recorder.ring.drain(&mut bytes);
+            }
+            bytes
+        });
+        assert!(direct.len() >= 300 * 8 && direct == gathered, "{fields:?}");
+    }
+}
+
+#[test]
 fn the_throttle_record_passes_the_function_tracepoint() {
     let rig = Rig::new(4);
     rig.configure(|settings| settings.max_sample_rate = 1000);

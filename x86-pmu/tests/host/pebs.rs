@@ -53,6 +53,23 @@ fn every_core_gives_the_exact_ip_and_what_else_it_records() {
 }
 
 #[test]
+fn the_only_precise_event_has_the_records_that_it_would_have_beside_another() {
+    for fields in [S::empty(), S::ADDR | S::DATA_SRC, S::REGS_INTR, S::CALLCHAIN] {
+        let [only, beside] = [false, true].map(|has_other| {
+            let rig = Rig::new(Profile::Icelake, &[]);
+            let registers = if fields == S::REGS_INTR { 0xFF_03FF } else { 0 };
+            let event = rig.record(&Attr { sample_regs_intr: registers, ..precise(LOADS, 200, fields) });
+            let _other = has_other.then(|| rig.open(&precise(STORES, 200, S::empty())));
+            at_a_load(0x5000, Level::L2, false);
+            run(LOADS, 2100);
+            event.event.disable(Scope::Event);
+            (event.count(), event.samples())
+        });
+        assert_eq!((only.1.len(), &only), (10, &beside), "{fields:?}");
+    }
+}
+
+#[test]
 fn load_latency_gives_the_level_the_tlb_and_the_weight() {
     for (profile, cpu) in &CORES[..11] {
         let driver = Wires::new(*profile, *cpu, &[]).probe();
