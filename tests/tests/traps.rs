@@ -81,17 +81,13 @@ fn nmi_1_and_every_other_position_of_the_sweep_keep_the_invariants() {
     assert!(text.ends_with("1 passed, 0 failed, 0 skipped\n"), "{text}");
 }
 
+/// The second sweep finds a counter that the first has left set up for sampling.
 #[test]
-fn an_nmi_anywhere_in_the_life_of_an_event_keeps_the_invariants() {
-    let text = bareperf("--pmu-opt step=on selftest nmi-sweep-events").deadline(900).ok().text();
-    assert_eq!(text.matches(" positions\n").count(), 8, "{text}");
-    assert!(text.ends_with("1 passed, 0 failed, 0 skipped\n"), "{text}");
-}
-
-#[test]
-fn an_nmi_anywhere_in_a_read_of_the_top_down_metrics_keeps_them_whole() {
-    let text = bareperf("--pmu-opt step=on selftest nmi-sweep-topdown").deadline(900).ok().text();
-    assert!(text.ends_with("1 passed, 0 failed, 0 skipped\n"), "{text}");
+fn an_nmi_anywhere_in_the_life_of_an_event_or_in_a_read_of_the_top_down_metrics_keeps_the_invariants() {
+    let run = bareperf("--pmu-opt step=on selftest nmi-sweep-events nmi-sweep-topdown");
+    let text = run.deadline(900).ok().text();
+    assert_eq!(text.matches(" positions\n").count(), 8 + 2, "{text}");
+    assert!(text.ends_with("2 passed, 0 failed, 0 skipped\n"), "{text}");
 }
 
 #[test]

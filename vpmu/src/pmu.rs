@@ -417,13 +417,14 @@ impl Pmu {
     }
 
     /// Makes the lowest counter that samples by interrupt overflow now, as if the rest of its period had passed.
-    /// Returns false if there is none.
+    /// One that the global control has stopped comes last. Returns false if there is none.
     pub fn force_overflow(&mut self) -> bool {
         let samples = |counter: &Counter| {
             counter.select & (select::EN | select::INT) == select::EN | select::INT
                 && counter.value >> 32 == 0xFFFF
         };
-        let Some(index) = bits(self.shape.counters).find(|&index| samples(&self.counters[index])) else {
+        let mut counters = bits(self.shape.counters & self.control).chain(bits(self.shape.counters));
+        let Some(index) = counters.find(|&index| samples(&self.counters[index])) else {
             return false;
         };
         self.counters[index].value = 0;
