@@ -1,9 +1,9 @@
 //! Multiplexing: whose turn it is, when a PMU's flexible groups do not all fit.
 //!
-//! Equal groups get the same number of time slices, within one for each order. Turns in a fixed order are spread the most evenly, and
-//! so give the best estimates. But they would show a group the same phase every time, of any workload that repeats in
-//! step with them. So the order is fixed only while the [slices](super::slices) wander. Otherwise those that have run
-//! the fewest go first, in random order.
+//! Equal groups get the same number of time slices, within one for each order. Turns in a fixed order are spread the
+//! most evenly, and so give the best estimates. But they would show a group the same phase every time, of any workload
+//! that repeats in step with them. So the order is fixed only while the [slices](super::slices) wander. Otherwise those
+//! that have run the fewest go first, in random order.
 
 use alloc::sync::Arc;
 
