@@ -13,14 +13,12 @@ fn each_interrupt_counts_as_an_instruction_and_a_seed_repeats() {
     for cpu in ["--cpu icelake", "--cpu zen4"] {
         assert_eq!(nuisances(cpu), [0, 0, 1000], "{cpu}");
         let with = |seed| nuisances(&format!("{cpu} --pmu-opt silicon=on --pmu-opt seed={seed}"));
-        let (first, second) = (with(1), with(2));
-        for [extra, interrupts, pmis] in [first, second] {
+        // Two seeds can give the same number by chance.
+        let seen = [1, 2, 3].map(with);
+        for [extra, interrupts, pmis] in seen {
             // Some of the spurious ones come while the handler still runs.
-            assert!(
-                extra == interrupts && (1001..=pmis).contains(&extra) && pmis < 1150,
-                "{cpu}: {first:?} {second:?}"
-            );
+            assert!(extra == interrupts && (1001..=pmis).contains(&extra) && pmis < 1150, "{cpu}: {seen:?}");
         }
-        assert!(with(1) == first && second != first, "{cpu}: {first:?} {second:?}");
+        assert!(with(1) == seen[0] && seen != [seen[0]; 3], "{cpu}: {seen:?}");
     }
 }
