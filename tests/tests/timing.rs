@@ -69,10 +69,14 @@ fn a_process_does_not_hit_on_the_lines_of_the_one_before() {
 #[test]
 fn two_threads_on_one_line_cost_several_times_what_padded_ones_do() {
     for kind in ["", "locked-"] {
-        let [shared, padded] = ["one-line", "padded"].map(|job| {
+        let run = |job| {
             counts("--smp 2", ["cycles:u", "r04d2:u"], |stat| timed(stat, &format!("{kind}{job} 300000")))
-        });
-        assert!(shared[0] > 3 * padded[0] && shared[1] > 10_000 && padded[1] < 100, "{shared:?} {padded:?}");
+        };
+        // Where a CPU's turn ends depends on the host, and one that ends inside the loops changes the contention.
+        let mut boots = ["one-line"; 5].map(run);
+        boots.sort_unstable();
+        let (shared, padded) = (boots[2], run("padded"));
+        assert!(shared[0] > 3 * padded[0] && shared[1] > 10_000 && padded[1] < 100, "{boots:?} {padded:?}");
     }
 }
 
