@@ -120,12 +120,13 @@ impl Laptop<'_> {
         assert!(output.status == 0 && !output.stderr.contains("vpmu: violation"), "{output}");
     }
 
-    /// Presses keys, given by QEMU's names for them.
-    pub fn press(&mut self, keys: &str) {
-        keys.split(' ').for_each(|key| self.monitor(&format!("sendkey {key} 1")));
+    /// Presses a key, given by QEMU's name for it.
+    pub fn press(&mut self, key: &str) {
+        self.monitor(&format!("sendkey {key} 1"));
     }
 
-    /// Types a line at the prompt, watching it appear as a person would.
+    /// Types a line at the prompt, and waits for each character to show. QEMU's keyboards hold 16 bytes of scan codes,
+    /// which three shifted keys can overfill, and drop the rest: on a busy host Shift would stay down.
     pub fn enter(&mut self, line: &str) {
         for (index, character) in line.char_indices() {
             let named = [
@@ -138,8 +139,8 @@ impl Laptop<'_> {
             ];
             let name = named.iter().find(|(key, _)| *key == character);
             self.press(&name.map_or(character.into(), |(_, name)| String::from(*name)));
-            if index % 8 == 6 || index == line.len() - 1 {
-                self.wait_until(|screen| screen.trim_end().ends_with(line[..=index].trim_end()));
+            if character != ' ' {
+                self.wait_until(|screen| screen.trim_end().ends_with(&line[..=index]));
             }
         }
         self.press("ret");
@@ -148,15 +149,15 @@ impl Laptop<'_> {
     /// Reads screenshots until one satisfies `done`, and gives its text.
     #[track_caller]
     pub fn wait_until(&mut self, done: impl Fn(&str) -> bool) -> String {
-        let end = Instant::now() + Duration::from_secs(DEADLINE / 2);
+        let start = Instant::now();
         loop {
             self.monitor("screendump screen.ppm");
             let screen = self.read(&fs::read(self.stick.path("screen.ppm")).unwrap());
             if done(&screen) {
                 return screen;
             }
-            assert!(Instant::now() < end, "the screen stayed at:\n{screen}");
-            thread::sleep(Duration::from_millis(200));
+            assert!(start.elapsed().as_secs() < DEADLINE / 2, "the screen stayed at:\n{screen}");
+            thread::sleep(start.elapsed().min(Duration::from_millis(200)));
         }
     }
 
