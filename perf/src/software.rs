@@ -70,6 +70,19 @@ fn sample<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event, data: &SampleDat
     _ = take_sample(Here::new(&cpu.state, on), event, data, true);
 }
 
+/// Takes the sample of a hit that has ended a period.
+#[inline(always)]
+fn sample_hit<P: Platform>(
+    cpu: &Cpu<P>,
+    on: &OnCpu,
+    event: &Event,
+    at: &Precise<'_>,
+    regs: Option<&P::Regs>,
+    payload: &Payload<'_>,
+) {
+    sample(cpu, on, event, &SampleData { at, regs, time: P::now(), period: event.counter.period(), payload });
+}
+
 /// Counts one of the [`software`] events, at `regs` or else here.
 #[inline]
 pub(crate) fn count<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, key: u64, regs: Option<&P::Regs>, addr: u64) {
@@ -95,13 +108,7 @@ fn count_watched<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, key: u64, regs: Option<&
 fn count_at<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event, regs: Option<&P::Regs>, addr: u64) {
     if !is_excluded(&cpu.state, on, event, regs.is_some_and(P::is_user)) && count_hit(event) {
         let regs = regs.cloned().unwrap_or_else(P::current_regs);
-        let (at, period) = (&Precise { addr, ..place::<P>(&regs) }, event.counter.period());
-        sample(
-            cpu,
-            on,
-            event,
-            &SampleData { at, regs: Some(&regs), time: P::now(), period, payload: NO_PAYLOAD },
-        );
+        sample_hit(cpu, on, event, &Precise { addr, ..place::<P>(&regs) }, Some(&regs), NO_PAYLOAD);
     }
 }
 
@@ -175,9 +182,9 @@ pub(crate) fn on_syscall<P: Platform>(tracepoint: &'static Tracepoint, ip: u64, 
 #[inline(always)]
 fn count_syscall<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event, ip: u64, raw: &Payload<'_>) {
     if count_hit(event) {
-        let (regs, period) = (P::user_regs(), event.counter.period());
+        let regs = P::user_regs();
         let at = &regs.as_ref().map_or(Precise { ip, ..Precise::default() }, place::<P>);
-        sample(cpu, on, event, &SampleData { at, regs: regs.as_ref(), time: P::now(), period, payload: raw });
+        sample_hit(cpu, on, event, at, regs.as_ref(), raw);
     }
 }
 
@@ -248,14 +255,13 @@ fn with_raw_data<P: Platform>(
     state.tracing[level].set(Some(tracepoint));
     let mut buffer = [MaybeUninit::uninit(); MAX_RAW_WORDS];
     let raw = (tracepoint.id() as u32, fill(&mut buffer, (state.current_ids.get() >> 32) as u32));
-    work(&Payload { raw, ..Payload::EMPTY });
+    work(&Payload { raw, ..Payload::default() });
     state.tracing[level].set(None);
 }
 
 #[inline(always)]
 fn count_tracepoint<P: Platform>(cpu: &Cpu<P>, on: &OnCpu, event: &Event, ip: u64, raw: &Payload<'_>) {
     if !is_excluded(&cpu.state, on, event, false) && count_hit(event) {
-        let (at, period) = (&Precise { ip, ..Precise::default() }, event.counter.period());
-        sample(cpu, on, event, &SampleData { at, regs: None, time: P::now(), period, payload: raw });
+        sample_hit(cpu, on, event, &Precise { ip, ..Precise::default() }, None, raw);
     }
 }

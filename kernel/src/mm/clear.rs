@@ -5,14 +5,14 @@
 
 use super::{PAGE, direct};
 use core::arch::asm;
-use core::arch::x86_64::__cpuid_count;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use raw_cpuid::CpuId;
 
 static HAS_ERMS: AtomicBool = AtomicBool::new(false);
 
 pub fn init() {
-    const ERMS: u32 = 1 << 9;
-    HAS_ERMS.store(__cpuid_count(0, 0).eax >= 7 && __cpuid_count(7, 0).ebx & ERMS != 0, Relaxed);
+    let features = CpuId::new().get_extended_feature_info();
+    HAS_ERMS.store(features.is_some_and(|features| features.has_rep_movsb_stosb()), Relaxed);
 }
 
 /// # Safety

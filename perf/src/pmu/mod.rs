@@ -195,10 +195,6 @@ pub struct Payload<'a> {
     pub raw: (u32, &'a [u64]),
 }
 
-impl Payload<'_> {
-    pub(crate) const EMPTY: Self = Self { branches: &[], hw_index: None, raw: (0, &[]) };
-}
-
 /// A sample that the hardware took itself. Call chains and user registers come from the interrupt.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Precise<'a> {

@@ -24,7 +24,7 @@ pub(crate) const UNSUPPORTED: S = S::TRANSACTION.union(S::AUX).union(S::CGROUP);
 const ABI_64: u64 = 2;
 
 /// What most samples have.
-pub(crate) const NO_PAYLOAD: &Payload<'_> = &Payload::EMPTY;
+pub(crate) const NO_PAYLOAD: &Payload<'_> = &Payload { branches: &[], hw_index: None, raw: (0, &[]) };
 
 /// What a sample's source says.
 pub(crate) struct SampleData<'a, P: Platform> {

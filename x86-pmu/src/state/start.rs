@@ -34,13 +34,7 @@ impl Settled<'_> {
                 state.precise.0 |= held.bit;
             }
             if held.control != config.control(counter) || config.parameter.is_some() {
-                // Each rotation has the usual case for each counter.
-                if !counter.is_fixed() && config.parameter.is_none() && state.has_global_control {
-                    held.control = config.control(counter);
-                    hardware.wrmsr(held.select_msr, held.control);
-                } else {
-                    state.select(hardware, found, new.plan, counter, config);
-                }
+                state.select(hardware, found, new.plan, counter, config);
             }
         }
         (state.must_stop, state.recommits, state.plain) = (must_stop, recommits, plain);
@@ -61,10 +55,21 @@ impl Settled<'_> {
     }
 }
 
+/// An offcore event whose `value` the plan has put in the second MSR takes that one's event code.
+#[cold]
+#[inline(never)]
+fn offcore_control(found: &Capabilities, plan: &Plan, control: u64, value: u64) -> u64 {
+    match found.generation().offcore.codes {
+        [_, twin] if plan.needs.value(SharedMsr::Offcore0 as usize) != Some(value) => {
+            control & !select::CODE | u64::from(*twin)
+        }
+        _ => control,
+    }
+}
+
 impl State {
     /// Tells `counter` what to count. Fixed counters share one register, which the caller writes.
-    #[cold]
-    #[inline(never)]
+    #[inline(always)]
     fn select(
         &mut self,
         hardware: &impl Hardware,
@@ -75,15 +80,13 @@ impl State {
     ) {
         let (held, mut control) = (&mut self.counters[counter.index()], config.control(counter));
         if counter.is_fixed() {
+            core::hint::cold_path();
             let shift = 4 * counter.number();
             self.fixed_control ^= (core::mem::replace(&mut held.control, control) ^ control) << shift;
             return;
         }
-        if let Some((SharedMsr::Offcore0, value)) = config.parameter
-            && plan.needs.value(SharedMsr::Offcore0 as usize) != Some(value)
-            && let [_, twin] = found.generation().offcore.codes
-        {
-            control = control & !select::CODE | u64::from(*twin);
+        if let Some((SharedMsr::Offcore0, value)) = config.parameter {
+            control = offcore_control(found, plan, control, value);
         }
         if self.has_global_control {
             write_changed(hardware, held.select_msr, &mut held.control, control);
