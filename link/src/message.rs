@@ -93,6 +93,8 @@ pub enum ExtraToMachine {
         /// The whole answer's length.
         size: u64,
     },
+    /// The answer to [`ExtraToHost::FillInbox`]: the inbox holds this many bytes, and at least one.
+    InboxFilled(u32),
 }
 
 /// A message that is sent only to a host that is known to expect it.
@@ -108,6 +110,8 @@ pub enum ExtraToHost {
     /// This file, which has just been created, goes after what its path holds. Only for a host that knows
     /// [`Missed`](Self::Missed).
     Append(u32),
+    /// As [`ToHost::NeedInput`], from a machine that was given an [inbox](crate::inbox).
+    FillInbox,
 }
 
 /// How [`encode`] takes an [`ExtraToMachine`] or an [`ExtraToHost`].
@@ -142,15 +146,6 @@ pub fn encode(message: &impl Serialize, data: &[u8], out: &mut Vec<u8>) {
     header[4..].copy_from_slice(&checksum(body));
 }
 
-/// Adds `bytes` to `out`, by plain moves. The machine's `memcpy` is a string instruction, which under QEMU's `-icount`
-/// takes the host many times as long.
-pub fn append(out: &mut Vec<u8>, bytes: &[u8]) {
-    let (lines, rest) = bytes.as_chunks::<64>();
-    out.reserve(bytes.len());
-    lines.iter().for_each(|line| out.extend_from_slice(line));
-    out.extend_from_slice(rest);
-}
-
 /// Cuts a stream into messages, however it was split on the way.
 #[derive(Debug, Default)]
 pub struct Decoder {
@@ -162,12 +157,7 @@ impl Decoder {
     /// Adds the next bytes of the stream.
     pub fn feed(&mut self, bytes: &[u8]) {
         self.buffer.drain(..core::mem::take(&mut self.consumed));
-        append(&mut self.buffer, bytes);
-    }
-
-    /// At least how many more bytes it takes to complete the message that has begun to come.
-    pub fn lacking(&self) -> usize {
-        (HEADER + self.awaited()).saturating_sub(self.buffer.len() - self.consumed)
+        self.buffer.extend_from_slice(bytes);
     }
 
     /// The length of the message that has begun to come, or 0.

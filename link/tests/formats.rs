@@ -57,23 +57,6 @@ fn the_messages_that_every_version_shares_keep_their_bytes() {
 }
 
 #[test]
-fn a_decoder_never_says_that_it_lacks_more_than_is_to_come() {
-    for length in [0, 1, 63, 64, 65, 300] {
-        let (data, mut frame, mut decoder) =
-            (Vec::from_iter((0..length).map(|n| n as u8)), vec![], Decoder::default());
-        message::encode(&ToHost::Stdout, &data, &mut frame);
-        for cut in 0..frame.len() {
-            decoder.feed(&frame[..cut]);
-            // The length is in the first four bytes of the header's eight.
-            assert_eq!(decoder.lacking(), if cut < 4 { 8 } else { frame.len() } - cut);
-            decoder.feed(&frame[cut..]);
-            assert_eq!(decoder.lacking(), 0);
-            assert_eq!(decoder.take().unwrap(), Some((ToHost::Stdout, &data[..])));
-        }
-    }
-}
-
-#[test]
 fn no_damaged_frame_is_taken() {
     let mut good = Vec::new();
     message::encode(&ToHost::Stdout, b"output", &mut good);

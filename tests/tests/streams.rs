@@ -121,6 +121,46 @@ fn a_file_that_cannot_be_written_whole_leaves_the_old_one() {
     }
 }
 
+/// The last machine has no inbox. `dd` counts the reads that fall short, which end with each chunk.
+#[test]
+fn a_pipe_gives_the_same_bytes_and_reads_by_either_way_in() {
+    let input = Vec::from_iter((0..40 * 16384u32).flat_map(u32::to_le_bytes).chain([1]));
+    for machine in ["", "--host-files", "--uefi", "--smp 2 --parallel", "--cpu none"] {
+        let output = bareperf(machine).arg("run").arg(busybox()).words("dd bs=40000").stdin(&*input).ok();
+        assert!(
+            output.stdout == input && output.stderr.contains("40+41 records in"),
+            "{machine}: {}",
+            output.stderr
+        );
+    }
+}
+
+/// The pauses fall within a fill of one chunk, and between the chunks of a larger one.
+#[test]
+fn the_kernels_counts_do_not_depend_on_how_fast_a_pipe_is_written() {
+    let counts = ["0", "1"].map(|pause| {
+        let zeros =
+            ["100000", "1997152", "65536", "1000000"].map(|bytes| format!("head -c {bytes} /dev/zero"));
+        let writer = zeros.join(&format!("; sleep {pause}; "));
+        let command =
+            format!("({writer}) | bareperf stat -x, -e instructions,context-switches -- $BUSYBOX wc -c");
+        let output = shell(scratch().path(), &command);
+        assert_eq!(output.text(), "3162688\n", "{output}");
+        ["instructions", "context-switches"].map(|event| output.count(event))
+    });
+    assert_eq!(counts[0], counts[1]);
+}
+
+/// Messages would take the machine two instructions for each byte, and the program two switches for each of 256 chunks.
+#[test]
+fn piped_input_comes_through_the_inbox() {
+    for (scope, event, most) in [("-a", "instructions:k", 2 << 20), ("", "context-switches", 256)] {
+        let stat = bareperf(&format!("stat -x, {scope} -e {event} --")).arg(busybox());
+        let output = stat.words("dd bs=64k of=/dev/null").stdin(vec![0; 16 << 20]).ok();
+        assert!(output.stderr.contains("256+0 records in") && output.count(event) < most, "{output}");
+    }
+}
+
 #[test]
 fn no_result_replaces_its_commands_input() {
     let dir = scratch();

@@ -9,6 +9,7 @@ use crate::keeper::Keeper;
 use crate::platform::{Kernel, Port};
 use alloc::{collections::BTreeSet, collections::VecDeque, string::String, sync::Arc, vec::Vec};
 use console::{IoError, Stream};
+use core::ops::Range;
 use core::task::{Poll, Waker};
 use link::message::{self, CHUNK, ExtraToHost, ToHost};
 use spin::{Mutex, MutexGuard};
@@ -53,6 +54,8 @@ pub struct State {
     pub stdout_closed: bool,
     /// Standard input for the foreground job.
     pub input: VecDeque<u8>,
+    /// Or the part of the inbox that the job has yet to read.
+    pub in_inbox: Range<usize>,
     /// Whether its end follows that.
     pub input_ended: bool,
     /// Whether the job is waiting for more.

@@ -110,13 +110,13 @@ impl Hosted {
         Ok(())
     }
 
-    /// Acts on the messages about the host's files that come next, and says whether none is only partly here.
+    /// Acts on the extra messages that come next, and says whether none is only partly here.
     fn digest_extras(&mut self) -> Result<bool, String> {
         while self.decoder.has_extra() {
             let Some((message, data)) = self.decoder.take_extra().map_err(|error| error.to_string())? else {
                 return Ok(false);
             };
-            match (message, &self.stage, &self.questions) {
+            match (message, &mut self.stage, &self.questions) {
                 (ExtraToMachine::HostFiles, Stage::Listening, None) => {
                     let (old, questions) = (&self.channel, Questions::new(self.channel.shell.clone()));
                     let kernel = old.kernel.with_host_files(questions.clone());
@@ -127,6 +127,9 @@ impl Hosted {
                     self.channel.send_extra(ExtraToHost::HostFiles, &[]);
                     kernel.map_err(|error| format!("cannot read the host's files: {error}"))?;
                     self.questions = Some(questions);
+                }
+                (ExtraToMachine::InboxFilled(length), Stage::Running(session), _) => {
+                    session.inbox_filled(length as usize);
                 }
                 (ExtraToMachine::Answer { errno, size }, _, Some(questions)) => {
                     questions.receive(&self.channel, errno, size, data);

@@ -8,6 +8,7 @@ use console::{Exit, Io, IoError, Machine, OutputFile, Stream};
 use core::sync::atomic::{AtomicU32, Ordering};
 use core::task::{Poll, Waker};
 use link::bundle::Manifest;
+use link::message::CHUNK;
 use spin::Mutex;
 
 /// Where a job's standard input comes from.
@@ -70,6 +71,12 @@ impl Io for Job {
         let mut state = self.channel.lock();
         if self.input == Input::Nothing || state.closed {
             return Poll::Ready(Ok(0));
+        }
+        if let Some(inbox) = self.channel.kernel.inbox().filter(|_| !state.in_inbox.is_empty()) {
+            let length = buffer.len().min(state.in_inbox.len()).min(CHUNK - state.in_inbox.start % CHUNK);
+            inbox.read(state.in_inbox.start, &mut buffer[..length]);
+            state.in_inbox.start += length;
+            return Poll::Ready(Ok(length));
         }
         let length = buffer.len().min(state.input.len());
         if length > 0 {

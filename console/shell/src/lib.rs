@@ -27,10 +27,10 @@ mod switch;
 mod terminal;
 mod wanted;
 
-pub use platform::{Devices, Kernel, Node, Port, Results, Screen, Thread, Work};
+pub use platform::{Devices, Inbox, Kernel, Node, Port, Results, Screen, Thread, Work};
 pub use questions::Questions;
 
-use alloc::{sync::Arc, vec::Vec};
+use alloc::{sync::Arc, vec, vec::Vec};
 use channel::{Channel, Route};
 use hosted::Hosted;
 use keeper::Keeper;
@@ -86,8 +86,11 @@ pub fn run(
 }
 
 fn serve_bulk(thread: &mut dyn Thread, port: &dyn Port, mut hosted: Hosted) -> Power {
+    let mut buffer = vec![0; 16 << 10];
     loop {
-        while port.lend_input(hosted.decoder.lacking(), &mut |bytes| hosted.decoder.feed(bytes)) {}
+        while let length @ 1.. = port.read(&mut buffer) {
+            hosted.decoder.feed(&buffer[..length]);
+        }
         hosted.advance(None);
         if let Some(end) = hosted.end {
             return end.power.map_or(Power::Off, |request| request.power);

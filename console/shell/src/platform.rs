@@ -69,6 +69,16 @@ pub trait Kernel: Send + Sync {
     fn take_missed(&self) -> Vec<Vec<u8>> {
         Vec::new()
     }
+    /// The machine's [inbox](link::inbox), if its host gave it one.
+    fn inbox(&self) -> Option<&dyn Inbox> {
+        None
+    }
+}
+
+/// Memory that the host fills with standard input.
+pub trait Inbox {
+    /// Fills `buffer` with the input from `offset` on. It ends within the [capacity](link::inbox::CAPACITY).
+    fn read(&self, offset: usize, buffer: &mut [u8]);
 }
 
 /// What a name in the tree is.
@@ -91,14 +101,6 @@ pub enum Node {
 pub trait Port: Send + Sync {
     /// Takes bytes that have arrived, and says how many. A bulk device is given several pages.
     fn read(&self, buffer: &mut [u8]) -> usize;
-    /// Shows `take` bytes that have arrived, and says whether there were any. If not, a bulk device may put off
-    /// its next wake-up until `_lacking` more bytes, which are known to follow, have come.
-    fn lend_input(&self, _lacking: usize, take: &mut dyn FnMut(&[u8])) -> bool {
-        let mut buffer = alloc::vec![0; 16 << 10];
-        let length = self.read(&mut buffer);
-        take(&buffer[..length]);
-        length > 0
-    }
     /// Accepts what it has room for, and says how much. A bulk device accepts everything, and is
     /// given only heap memory, so it need not copy.
     fn write(&self, bytes: &[u8]) -> usize;

@@ -13,7 +13,7 @@ use crate::job::{Input, Job};
 use alloc::{collections::VecDeque, format, string::String, sync::Arc, vec::Vec};
 use console::{AnyCommand, Command, Exit, Stream, USAGE_STATUS};
 use link::bundle::Manifest;
-use link::message::{CHUNK, ToHost};
+use link::message::{CHUNK, ExtraToHost, ToHost};
 use link::words::{self, Line};
 
 const PROMPT: &str = "bareperf> ";
@@ -67,7 +67,7 @@ pub struct Session {
     typing_input: bool,
     keys: VecDeque<u8>,
     keys_ended: bool,
-    /// Whether the host owes an answer to `NeedInput`.
+    /// Whether the host owes an answer to `NeedInput` or `FillInbox`.
     asked: bool,
     /// Each background job, with its number and command.
     background: Vec<(usize, String, Arc<Job>)>,
@@ -130,12 +130,17 @@ impl Session {
             self.keys_ended = bytes.is_empty();
         } else {
             self.channel.update(|state| {
-                let mut input = Vec::from(core::mem::take(&mut state.input));
-                link::message::append(&mut input, bytes);
-                state.input = input.into();
+                state.input.extend(bytes);
                 (state.input_ended, state.input_wanted) = (bytes.is_empty(), false);
             });
         }
+    }
+
+    /// Takes the host's answer to `FillInbox`.
+    pub fn inbox_filled(&mut self, length: usize) {
+        self.asked = false;
+        let filled = 0..length.min(link::inbox::CAPACITY);
+        self.channel.update(|state| (state.in_inbox, state.input_wanted) = (filled, false));
     }
 
     /// Takes a Ctrl-C that has overtaken the keys, and drops them as a terminal does.
@@ -229,7 +234,10 @@ impl Session {
             false => self.channel.lock().input_wanted,
         };
         if has_room && self.channel.is_hosted() && !core::mem::replace(&mut self.asked, true) {
-            self.channel.send(ToHost::NeedInput);
+            match self.channel.kernel.inbox().filter(|_| !self.has_prompt()) {
+                Some(_) => self.channel.send_extra(ExtraToHost::FillInbox, &[]),
+                None => self.channel.send(ToHost::NeedInput),
+            }
         }
         None
     }
@@ -459,7 +467,7 @@ impl Session {
         self.state = if self.power.is_some() { State::Leaving } else { State::Ready };
         (self.held, self.typing_input) = (!self.channel.is_hosted(), false);
         let mut state = self.channel.lock();
-        (state.input, state.input_ended, state.input_wanted) = Default::default();
+        (state.input, state.in_inbox, state.input_ended, state.input_wanted) = Default::default();
     }
 
     fn leave(&mut self) {

@@ -38,6 +38,7 @@ pub struct Connection {
     pub(crate) outgoing: Sender<Vec<u8>>,
     pub(crate) is_line: bool,
     pub(crate) host_files: Option<HostFiles>,
+    pub(crate) inbox: Option<File>,
     pub(crate) explain_missed: Option<Box<ExplainMissed>>,
     child: Option<Child>,
 }
@@ -93,6 +94,7 @@ impl Connection {
             outgoing,
             is_line: false,
             host_files: None,
+            inbox: None,
             explain_missed: None,
             child: None,
         }
@@ -148,6 +150,12 @@ impl Connection {
     /// Has a machine on a serial line read the host's files on demand, in place of its own.
     pub fn with_host_files(mut self, files: HostFiles) -> Self {
         self.host_files = Some(files);
+        self
+    }
+
+    /// The memory of the machine's [inbox](link::inbox), if it has one.
+    pub fn with_inbox(mut self, memory: Option<File>) -> Self {
+        self.inbox = memory;
         self
     }
 

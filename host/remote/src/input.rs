@@ -1,14 +1,13 @@
 //! The host's standard input, read only when the machine asks for it.
 
 use crate::connection::{Controls, Event};
-use link::message::CHUNK;
 use rustix::termios::{self, InputModes, LocalModes, OptionalActions, SpecialCodeIndex, Termios};
 use std::io::{self, IsTerminal, Read};
 use std::sync::mpsc::{self, Sender};
 
 /// Answers each request with one [`Event::Input`], and puts the terminal back when dropped.
 pub(crate) struct Input {
-    requests: Sender<()>,
+    requests: Sender<usize>,
     _terminal: Option<KeysAsTyped>,
 }
 
@@ -22,12 +21,12 @@ impl Input {
         let (requests, queue) = mpsc::channel();
         let promptly = for_prompt || io::stdin().is_terminal();
         std::thread::spawn(move || {
-            for () in queue {
-                let (mut chunk, mut length) = (vec![0; CHUNK], 0);
+            for wanted in queue {
+                let (mut chunk, mut length) = (vec![0; wanted], 0);
                 // Input that cannot be read has ended.
                 while let Ok(more @ 1..) = io::stdin().read(&mut chunk[length..]) {
                     length += more;
-                    if promptly || length == CHUNK {
+                    if promptly || length == wanted {
                         break;
                     }
                 }
@@ -38,8 +37,9 @@ impl Input {
         Self { requests, _terminal: for_prompt.then(KeysAsTyped::start).flatten() }
     }
 
-    pub fn ask(&self) {
-        let _ = self.requests.send(());
+    /// Asks for `wanted` bytes. Fewer come only from a terminal, for a prompt or at the end.
+    pub fn ask(&self, wanted: usize) {
+        let _ = self.requests.send(wanted);
     }
 }
 

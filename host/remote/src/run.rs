@@ -6,11 +6,14 @@ use crate::output::{self, Presses, Writer};
 use crate::{Error, Request, download::Downloads, input::Input, stop::Stop};
 use crate::{transport::Transport, upload::Uploads};
 use indicatif::{BinaryBytes, ProgressBar, ProgressFinish, ProgressStyle};
-use link::message::{Decoder, ExtraToHost, ExtraToMachine, KNOWS_MISSED, MAX_FRAME, ToHost, ToMachine};
+use link::message::{
+    CHUNK, Decoder, ExtraToHost, ExtraToMachine, KNOWS_MISSED, MAX_FRAME, ToHost, ToMachine,
+};
 use std::ffi::OsStr;
 use std::fmt::Display;
+use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::{ffi::OsStrExt, fs::FileExt};
 use std::time::{Duration, Instant};
 
 /// How long an emulated machine may take to boot, on a host that may be very busy.
@@ -29,6 +32,9 @@ struct Run<'a> {
     timeout: Option<Duration>,
     transport: Transport<'a>,
     input: Input,
+    input_bytes: u64,
+    /// There once the machine has asked for its input in it.
+    inbox: Option<&'a File>,
     /// None once the stream has failed.
     stdout: Option<Writer>,
     stderr: Option<Writer>,
@@ -72,6 +78,8 @@ pub(crate) fn run(
         timeout,
         transport,
         input: Input::start(connection.controls(), request.command.is_empty()),
+        input_bytes: 0,
+        inbox: None,
         stdout: Some(writer.clone()),
         stderr: Some(writer.clone()),
         uploads: Uploads::new(request, offered),
@@ -141,7 +149,7 @@ impl Run<'_> {
                     }
                 }
                 Some(Event::Input(_)) if self.stop.is_some() && self.request.command.is_empty() => {}
-                Some(Event::Input(bytes)) => self.transport.send(ToMachine::Input, &bytes),
+                Some(Event::Input(bytes)) => self.send_input(&bytes)?,
                 Some(Event::Interrupt) if !self.started || self.presses.give_up() => {
                     return Err(Error::Interrupted);
                 }
@@ -150,6 +158,19 @@ impl Run<'_> {
                 Some(Event::Closed) => return Err(Error::Closed),
             }
         }
+    }
+
+    fn send_input(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        self.input_bytes += bytes.len() as u64;
+        match self.inbox.filter(|_| !bytes.is_empty()) {
+            Some(inbox) => {
+                let written = inbox.write_all_at(bytes, link::inbox::DATA as u64);
+                written.map_err(|cause| Error::Write("the machine's standard input".into(), cause))?;
+                self.transport.send_extra(ExtraToMachine::InboxFilled(bytes.len() as u32), &[]);
+            }
+            None => self.transport.send(ToMachine::Input, bytes),
+        }
+        Ok(())
     }
 
     fn has_no_files(&self) -> bool {
@@ -242,6 +263,10 @@ impl Run<'_> {
                 }
                 (ExtraToHost::Question, Some(answers)) => answers.push(data),
                 (ExtraToHost::Append(file), _) => self.downloads.append(file)?,
+                (ExtraToHost::FillInbox, _) => {
+                    self.inbox = self.connection.inbox.as_ref();
+                    self.input.ask(link::inbox::next_fill(self.input_bytes));
+                }
                 (ExtraToHost::Missed, _) => {
                     let paths =
                         data.split_inclusive(|&byte| byte == 0).filter_map(|path| path.strip_suffix(&[0]));
@@ -271,7 +296,7 @@ impl Run<'_> {
             ToHost::Stderr => self.write_stderr(data)?,
             ToHost::Want(wanted) => self.want(&wanted)?,
             ToHost::Started => self.started = true,
-            ToHost::NeedInput => self.input.ask(),
+            ToHost::NeedInput => self.input.ask(CHUNK),
             ToHost::Create { file, name, below, executable } => {
                 self.downloads.create(self.request, file, (name, below), executable)?;
             }

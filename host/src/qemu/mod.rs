@@ -2,6 +2,7 @@
 
 mod arguments;
 mod cpu;
+mod inbox;
 mod output;
 mod process;
 mod rehearsal;
@@ -74,6 +75,11 @@ pub fn boot(
     if let Some(window) = &window {
         command.args(window.arguments().map_err(Error::Start)?);
     }
+    // Only the QEMU that can load the plugin is sure to have the device.
+    let inbox = match model {
+        Model::Virtual { .. } => inbox::attach(&mut command).map_err(Error::Start)?,
+        Model::Host | Model::Bare => None,
+    };
     if machine.verbose {
         note(format_args!("{command:?}"));
     }
@@ -85,7 +91,7 @@ pub fn boot(
         let controls = connection.controls();
         window.serve(files, move |error| controls.abort(format!("cannot serve the host's files: {error}")));
     }
-    Ok((running, connection))
+    Ok((running, connection.with_inbox(inbox)))
 }
 
 fn bundle(request: &Request) -> Result<File, Error> {

@@ -46,6 +46,13 @@ pub fn lend(file: &impl AsFd) -> io::Result<String> {
     Ok(format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()))
 }
 
+/// QEMU's options for a PCI device whose memory is the whole of `file`.
+pub fn shared_memory(id: &str, file: &File) -> io::Result<[String; 4]> {
+    let (size, path) = (file.metadata()?.len(), lend(file)?);
+    let backend = format!("memory-backend-file,id={id},share=on,size={size},mem-path={path}");
+    Ok(["-object".into(), backend, "-device".into(), format!("ivshmem-plain,memdev={id}")])
+}
+
 /// Both ends of each stream, before QEMU starts.
 pub struct Streams {
     link_out: File,
@@ -63,8 +70,6 @@ pub struct StreamPaths {
 impl Streams {
     pub fn new() -> io::Result<(Self, StreamPaths)> {
         let streams = Self { link_out: unnamed_file("link")?, link_in: io::pipe()?, log: io::pipe()? };
-        // A chunk and its header then fit at once. It only saves time, so a refusal does not matter.
-        let _ = rustix::pipe::fcntl_setpipe_size(&streams.link_in.1, 2 * link::message::CHUNK);
         let paths = StreamPaths {
             link_out: lend(&streams.link_out)?,
             link_in: lend(&streams.link_in.0)?,

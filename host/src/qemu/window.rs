@@ -11,7 +11,7 @@ use remote::HostFiles;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 
-use super::process::{lend, unnamed_file};
+use super::process::{lend, shared_memory, unnamed_file};
 
 /// The most that one run can read. Only what it does read takes memory.
 const SIZE: u64 = 16 << 30;
@@ -35,19 +35,15 @@ impl Window {
     }
 
     /// QEMU's options for it.
-    pub fn arguments(&self) -> io::Result<[String; 8]> {
-        let memory = lend(&self.memory)?;
+    pub fn arguments(&self) -> io::Result<Vec<String>> {
         lend(&self.qemus_doorbell)?;
-        Ok([
-            "-object".into(),
-            format!("memory-backend-file,id=files,share=on,size={SIZE},mem-path={memory}"),
-            "-device".into(),
-            "ivshmem-plain,memdev=files".into(),
+        let doorbell = [
             "-chardev".into(),
             format!("socket,id=doorbell,fd={}", self.qemus_doorbell.as_raw_fd()),
             "-device".into(),
             format!("isa-debugcon,chardev=doorbell,iobase={DOORBELL}"),
-        ])
+        ];
+        Ok([shared_memory("files", &self.memory)?, doorbell].concat())
     }
 
     /// Answers until this process ends. `failed` hears why, if it cannot go on.

@@ -1,11 +1,13 @@
-//! The host's files under QEMU, through shared memory and a doorbell: see [`link::host_files::window`].
+//! Memory that the host shares under QEMU: the [window](link::host_files::window) on its files, and the
+//! [inbox](link::inbox) for standard input.
 
 use crate::arch::{context::OutsideNmi, paging};
 use crate::drivers::pci::{self, Config};
 use crate::sync::SpinLock;
 use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use link::host_files::window::{ANSWERS, DOORBELL, MAGIC, QUESTION, Word};
-use pci_types::Bar;
+use link::inbox;
+use pci_types::{Bar, EndpointHeader};
 use x86_64::instructions::port::Port;
 
 const IVSHMEM: (u16, u16) = (0x1af4, 0x1110);
@@ -19,15 +21,41 @@ pub struct Window {
     asked: SpinLock<u64>,
 }
 
-/// The window, if the host serves its files. QEMU's devices are all on the first bus.
-pub fn find() -> Option<Window> {
-    let mut device = pci::endpoints_on(0..=0).find(|device| device.header().id(Config) == IVSHMEM)?;
+/// The address of the input in the inbox.
+pub struct Inbox(usize);
+
+/// The window, if the host serves its files, and the inbox, if it has given one. Each is known by its first word.
+pub fn find() -> (Option<Window>, Option<Inbox>) {
+    let (mut window, mut inbox) = (None, None);
+    // QEMU's devices are all on the first bus.
+    let devices = pci::endpoints_on(0..=0).filter(|device| device.header().id(Config) == IVSHMEM);
+    for (address, size) in devices.filter_map(map) {
+        let memory = Window { address, size, asked: SpinLock::new(0) };
+        match memory.word(Word::Magic).load(SeqCst) {
+            MAGIC => window = Some(memory),
+            inbox::MAGIC if size >= inbox::SIZE as u64 => inbox = Some(Inbox(address + inbox::DATA)),
+            _ => {}
+        }
+    }
+    (window, inbox)
+}
+
+/// The address and size of a device's memory.
+fn map(mut device: EndpointHeader) -> Option<(usize, u64)> {
     // SAFETY: the device is plain memory, and reaches no other.
     let bar = unsafe { pci::enable(&mut device, MEMORY_BAR) }?;
     let Bar::Memory64 { size, .. } = bar else { return None };
-    let address = paging::map_shared_memory(pci::memory_address(bar)?, size)?;
-    let window = Window { address, size, asked: SpinLock::new(0) };
-    (window.word(Word::Magic).load(SeqCst) == MAGIC).then_some(window)
+    Some((paging::map_shared_memory(pci::memory_address(bar)?, size)?, size))
+}
+
+impl shell::Inbox for Inbox {
+    fn read(&self, offset: usize, buffer: &mut [u8]) {
+        let offset = offset.min(inbox::CAPACITY);
+        let length = buffer.len().min(inbox::CAPACITY - offset);
+        let input = core::ptr::with_exposed_provenance::<u8>(self.0 + offset);
+        // SAFETY: the bytes lie in the inbox, which is mapped for good, and no reference points into it.
+        unsafe { input.copy_to_nonoverlapping(buffer.as_mut_ptr(), length) };
+    }
 }
 
 impl Window {

@@ -3,9 +3,6 @@
 //! Sending lends the caller's bytes to the device and waits for them back. QEMU, with `ioeventfd`
 //! off, writes them out before the port write that notifies it returns. So a message costs a fixed
 //! few instructions and no interrupt, and guest time does not depend on how fast the host reads.
-//!
-//! QEMU receives a page at a time. It is asked to interrupt only when a message can be whole, since each
-//! interrupt costs the host a round between two threads.
 
 use crate::arch::context::OutsideNmi;
 use crate::arch::paging;
@@ -13,7 +10,7 @@ use crate::drivers::pci::{self, Config};
 use crate::mm::{self, PAGE, frames};
 use crate::sync::SpinLock;
 use alloc::{boxed::Box, sync::Arc};
-use core::sync::atomic::{AtomicU16, Ordering, fence};
+use core::sync::atomic::{AtomicU16, Ordering};
 use core::task::Waker;
 use pci_types::Bar;
 use x86_64::instructions::port::{Port, PortRead, PortWrite};
@@ -22,7 +19,6 @@ const CONSOLE: (u16, u16) = (0x1af4, 0x1003);
 
 // Registers, by their offset in the I/O range.
 const DEVICE_FEATURES: u16 = 0;
-const DRIVER_FEATURES: u16 = 4;
 const QUEUE_FRAME: u16 = 8;
 const QUEUE_SIZE: u16 = 12;
 const QUEUE_SELECT: u16 = 14;
@@ -31,10 +27,10 @@ const STATUS: u16 = 18;
 const QUEUE_VECTOR: u16 = 22;
 
 const MULTIPORT: u32 = 1 << 1;
-const EVENT_INDEX: u32 = 1 << 29;
 const ACKNOWLEDGE_AND_DRIVER: u8 = 3;
 const DRIVER_OK: u8 = 4;
 const DEVICE_WRITES: u16 = 2;
+const NO_INTERRUPT: u16 = 1;
 
 /// QEMU fills at most a page at a time. This many take a whole message without our help.
 const RECEIVE_PAGES: u16 = 32;
@@ -93,26 +89,16 @@ impl Queue {
         unsafe { &*mm::direct(ring + 2 * u64::from(index)) }
     }
 
-    /// Makes a buffer ready for the device, as descriptor `id`, which it must not hold already.
+    /// Gives the device a buffer, as descriptor `id`, which it must not hold already.
     fn offer(&mut self, id: u16, address: u64, length: u32, flags: u16) {
         let slot = mm::direct::<Descriptor>(self.descriptors).wrapping_add(id.into());
         // SAFETY: every id is below `RECEIVE_PAGES`, and so inside the table.
         unsafe { slot.write_volatile(Descriptor { address, length, flags, next: 0 }) };
         self.word(self.available, 2 + self.offered % self.size).store(id, Ordering::Relaxed);
         self.offered = self.offered.wrapping_add(1);
-    }
-
-    /// Publishes the buffers that have been offered, and tells the device.
-    fn notify(&self) {
+        // Publishes the buffer, and comes before the notification.
         self.word(self.available, 1).store(self.offered, Ordering::SeqCst);
         self.registers.write(QUEUE_NOTIFY, self.number);
-    }
-
-    /// Asks for an interrupt when the device is done with `count` more. What it has finished meanwhile may raise
-    /// none, so [`Queue::take`] must follow. Without [`EVENT_INDEX`] each one interrupts.
-    fn interrupt_after(&self, count: u16) {
-        self.word(self.available, 2 + self.size).store(self.taken.wrapping_add(count - 1), Ordering::Relaxed);
-        fence(Ordering::SeqCst);
     }
 
     /// The next descriptor that the device is done with, and how many bytes it wrote.
@@ -142,63 +128,41 @@ pub fn find(shell: Waker) -> Option<Arc<dyn shell::Port>> {
     let Bar::Io { port } = unsafe { pci::enable(&mut function, 0) }? else { return None };
     let registers = Registers(port as u16);
     // One with several ports is a hypervisor's own, as for a guest agent, and no host listens there.
-    let features = registers.read::<u32>(DEVICE_FEATURES);
-    if features & MULTIPORT != 0 {
+    if registers.read::<u32>(DEVICE_FEATURES) & MULTIPORT != 0 {
         return None;
     }
     registers.write(STATUS, 0u8);
     registers.write(STATUS, ACKNOWLEDGE_AND_DRIVER);
-    registers.write(DRIVER_FEATURES, features & EVENT_INDEX);
     // SAFETY: as above.
     unsafe { pci::connect(&mut function, Box::new(move |_| shell.wake_by_ref())) }?;
     let mut receive = Queue::new(registers, 0)?;
     registers.write(QUEUE_VECTOR, 0u16);
-    // This one gets no vector, so it never interrupts.
     let send = Queue::new(registers, 1)?;
+    send.word(send.available, 0).store(NO_INTERRUPT, Ordering::Relaxed);
     registers.write(STATUS, ACKNOWLEDGE_AND_DRIVER | DRIVER_OK);
     let pages = frames::allocate(RECEIVE_PAGES.into(), 1)?;
     (0..RECEIVE_PAGES)
         .for_each(|id| receive.offer(id, pages + u64::from(id) * PAGE, PAGE as u32, DEVICE_WRITES));
-    receive.notify();
     Some(Arc::new(Console { receive: SpinLock::new(receive), send: SpinLock::new(send), pages }))
 }
 
-impl Console {
-    /// Shows `take` up to `most` pages that have come, and says whether there was one.
-    fn receive(&self, most: usize, lacking: usize, take: &mut dyn FnMut(&[u8])) -> bool {
+impl shell::Port for Console {
+    fn read(&self, buffer: &mut [u8]) -> usize {
         self.receive.with(&OutsideNmi::check("reading the link"), |queue| {
-            queue.interrupt_after(lacking.div_ceil(PAGE as usize).clamp(1, RECEIVE_PAGES.into()) as u16);
-            let mut count = 0;
-            while count < most
+            let mut filled = 0;
+            while buffer.len() - filled >= PAGE as usize
                 && let Some((id, length)) = queue.take()
             {
                 let (id, length) = (id % RECEIVE_PAGES, usize::from(length).min(PAGE as usize));
                 let page = self.pages + u64::from(id) * PAGE;
                 // SAFETY: the page is ours, and the device has handed it back.
-                take(unsafe { core::slice::from_raw_parts(mm::direct(page), length) });
+                buffer[filled..][..length]
+                    .copy_from_slice(unsafe { core::slice::from_raw_parts(mm::direct(page), length) });
+                filled += length;
                 queue.offer(id, page, PAGE as u32, DEVICE_WRITES);
-                count += 1;
             }
-            if count > 0 {
-                queue.notify();
-            }
-            count > 0
+            filled
         })
-    }
-}
-
-impl shell::Port for Console {
-    fn read(&self, buffer: &mut [u8]) -> usize {
-        let mut filled = 0;
-        self.receive(buffer.len() / PAGE as usize, 0, &mut |bytes| {
-            buffer[filled..][..bytes.len()].copy_from_slice(bytes);
-            filled += bytes.len();
-        });
-        filled
-    }
-
-    fn lend_input(&self, lacking: usize, take: &mut dyn FnMut(&[u8])) -> bool {
-        self.receive(RECEIVE_PAGES.into(), lacking, take)
     }
 
     fn write(&self, bytes: &[u8]) -> usize {
@@ -211,7 +175,6 @@ impl shell::Port for Console {
                 let most = if mm::is_direct(rest.as_ptr()) { u64::MAX } else { PAGE - place.physical % PAGE };
                 let length = rest.len().min(most as usize);
                 queue.offer(0, place.physical, length as u32, 0);
-                queue.notify();
                 // A virtio console never holds a buffer back, and the host keeps the deadline.
                 while queue.take().is_none() {
                     core::hint::spin_loop();

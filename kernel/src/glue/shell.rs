@@ -23,9 +23,9 @@ pub fn run(running: &mut Running, linux: Arc<Linux>, bundle: Bundle<'static>) ->
         devices.screen = screen::with_keyboard(waker.clone());
         devices.serial = uart::start(waker);
     }
-    let window = devices.bulk.as_ref().and_then(|_| ivshmem::find());
+    let (window, inbox) = devices.bulk.as_ref().map(|_| ivshmem::find()).unwrap_or_default();
     let linux = window.and_then(|window| linux.with_host(Arc::new(window)).ok()).unwrap_or(linux);
-    let request = shell::run(running, Arc::new(ShellKernel(linux)), devices, bundle);
+    let request = shell::run(running, Arc::new(ShellKernel(linux, inbox)), devices, bundle);
     usb::stop();
     match request {
         Power::Off => power::off(),
@@ -33,7 +33,7 @@ pub fn run(running: &mut Running, linux: Arc<Linux>, bundle: Bundle<'static>) ->
     }
 }
 
-struct ShellKernel(Arc<Linux>);
+struct ShellKernel(Arc<Linux>, Option<ivshmem::Inbox>);
 
 impl linux::Host for ivshmem::Window {
     fn ask(&self, question: &[u8]) -> Poll<Result<Cow<'static, [u8]>, Errno>> {
@@ -125,10 +125,15 @@ impl shell::Kernel for ShellKernel {
     }
 
     fn with_host_files(&self, questions: Arc<Questions>) -> Result<Arc<dyn shell::Kernel>, IoError> {
-        Ok(Arc::new(ShellKernel(self.0.with_host(Arc::new(SerialHost(questions))).map_err(files::error)?)))
+        let linux = self.0.with_host(Arc::new(SerialHost(questions))).map_err(files::error)?;
+        Ok(Arc::new(ShellKernel(linux, None)))
     }
 
     fn take_missed(&self) -> Vec<Vec<u8>> {
         self.0.take_missed()
+    }
+
+    fn inbox(&self) -> Option<&dyn shell::Inbox> {
+        self.1.as_ref().map(|inbox| inbox as _)
     }
 }
