@@ -308,6 +308,20 @@ static struct cost tracepoint(long n) {
     return per(minus(minus(cost, fixed), base), ROUNDS);
 }
 
+/* The first write to each of `pages` new small pages. */
+static struct cost page_fault(long pages) {
+    volatile char *memory = mmap(0, pages * 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    check(memory != MAP_FAILED && !madvise((void *)memory, pages * 4096, MADV_NOHUGEPAGE), "mapping small pages");
+    struct cost passes[2];
+    for (int pass = 0; pass < 2; pass++) {
+        struct cost start = now();
+        for (long page = 0; page < pages; page++) memory[page * 4096] = 1;
+        passes[pass] = minus(now(), start);
+    }
+    munmap((void *)memory, pages * 4096);
+    return per(minus(passes[0], passes[1]), pages);
+}
+
 /* Counts branches and loads of a program, `n` events in all, and scales them as perf does. Returns its time. */
 static double count_program(char **argv, int n, double *counts) {
     int gate[2], fds[20], status;
@@ -351,6 +365,7 @@ static const struct { const char *name; struct cost (*measure)(long); long n; } 
     {"read-times", read_times}, {"read-group", read_group, 4}, {"toggle-group", toggle, 4},
     {"switch", context_switch}, {"switch-10", context_switch, 10}, {"switch-1000", context_switch, 1000},
     {"rotation", rotation, 20}, {"rotation-160", rotation, 160}, {"tracepoint", tracepoint},
+    {"page-fault", page_fault, ROUNDS},
 };
 
 int main(int argc, char **argv) {

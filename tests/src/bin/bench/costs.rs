@@ -24,7 +24,7 @@ const fn row(name: &'static str, operation: &'static str, goal: f64) -> Row {
 }
 
 /// Those that need the timing simulation come last, since it slows all that follows them in a boot.
-const ROWS: [Row; 18] = [
+const ROWS: [Row; 19] = [
     row("record", "a precise sample, as default `record` asks", 10.0),
     row("record-plain", "a plain sample", 7.0),
     row("record-chain", "a precise sample with a call chain", 4.0),
@@ -40,6 +40,7 @@ const ROWS: [Row; 18] = [
     row("switch", "four events added to a switch out and back in", 8.0),
     row("rotation", "one rotation among 20 events", 5.0),
     row("tracepoint", "one recorded tracepoint", 5.0),
+    row("page-fault", "a fault on a new anonymous page", 1.0),
     row("record-loads", "a record of `record -d -W -e mem-loads:pp`", 5.0),
     row("record-branches", "a precise sample with 32 branch records", 5.0),
     Row { cpus: 16, ..row("record-switch", "a switch under `record` on 16 CPUs", 5.0) },
