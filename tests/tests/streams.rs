@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use bareperf_tests::{Output, Run, bareperf, bareperf_path, busybox, scratch};
+use bareperf_tests::{Output, Run, bareperf, bareperf_path, busybox, compile, scratch};
 use rustix::pty::OpenptFlags;
 
 /// Runs bash code in `dir`, where `bareperf` is the command under test and `$BUSYBOX` a static program.
@@ -135,6 +135,35 @@ fn a_pipe_gives_the_same_bytes_and_reads_by_either_way_in() {
     }
 }
 
+#[test]
+fn input_arrives_where_a_limit_on_file_size_leaves_no_room_for_an_inbox() {
+    let program = compile("console.c", &["-static"]);
+    let output = shell(
+        scratch().path(),
+        &format!("ulimit -f 2047; echo in | bareperf run {} copy", program.display()),
+    );
+    assert_eq!(output.text(), "in\n", "{output}");
+}
+
+/// `dd` sets `O_NONBLOCK` on the pipe that it shares.
+#[test]
+fn an_empty_pipe_that_does_not_block_is_not_the_end_of_the_input() {
+    let code =
+        r#"dd iflag=nonblock count=0 && exec "$0" run "$1" sh -c 'echo up; read line; echo "<$line>"'"#;
+    let mut session = Run::new("bash").args(["-c", code]).arg(bareperf_path()).arg(busybox()).spawn();
+    session.expect("up\n");
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    session.send("late\n");
+    let output = session.finish();
+    assert!(output.text().ends_with("<late>\n"), "{output}");
+}
+
+#[test]
+fn input_that_cannot_be_read_ends_with_the_reason() {
+    let output = shell(scratch().path(), "bareperf run $BUSYBOX wc -c <.");
+    assert!(output.text() == "0\n" && output.stderr.contains("cannot be read: Is a directory"), "{output}");
+}
+
 /// The pauses fall within a fill of one chunk, and between the chunks of a larger one.
 #[test]
 fn the_kernels_counts_do_not_depend_on_how_fast_a_pipe_is_written() {
@@ -151,7 +180,7 @@ fn the_kernels_counts_do_not_depend_on_how_fast_a_pipe_is_written() {
     assert_eq!(counts[0], counts[1]);
 }
 
-/// Messages would take the machine two instructions for each byte, and the program two switches for each of 256 chunks.
+/// Messages would take the machine an instruction or more for each byte, and the program two switches for each of 256 chunks.
 #[test]
 fn piped_input_comes_through_the_inbox() {
     for (scope, event, most) in [("-a", "instructions:k", 2 << 20), ("", "context-switches", 256)] {

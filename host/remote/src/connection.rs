@@ -25,6 +25,8 @@ pub(crate) enum Event {
     Closed,
     /// Standard input. Empty at its end.
     Input(Vec<u8>),
+    /// The rest of it cannot be read, and is taken to have ended.
+    InputFailed(io::Error),
     Interrupt,
     Abort(String),
 }

@@ -1,8 +1,10 @@
 //! The host's standard input, read only when the machine asks for it.
 
 use crate::connection::{Controls, Event};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
 use rustix::termios::{self, InputModes, LocalModes, OptionalActions, SpecialCodeIndex, Termios};
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, ErrorKind, IsTerminal, Read};
 use std::sync::mpsc::{self, Sender};
 
 /// Answers each request with one [`Event::Input`], and puts the terminal back when dropped.
@@ -14,6 +16,18 @@ pub(crate) struct Input {
 /// While this lives, a terminal on standard input hands over each key at once, and does not echo it.
 pub struct KeysAsTyped(Termios);
 
+/// Reads standard input. It waits even if whoever shares that has set `O_NONBLOCK`.
+pub fn read_input(buffer: &mut [u8]) -> io::Result<usize> {
+    loop {
+        match io::stdin().read(buffer) {
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                retry_on_intr(|| poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], None))?;
+            }
+            read => return read,
+        }
+    }
+}
+
 impl Input {
     /// For a prompt, keys go as they are typed. A command gets a file or a pipe in whole chunks, so
     /// that how its writer happened to be scheduled does not change what a program's reads return.
@@ -23,11 +37,14 @@ impl Input {
         std::thread::spawn(move || {
             for wanted in queue {
                 let (mut chunk, mut length) = (vec![0; wanted], 0);
-                // Input that cannot be read has ended.
-                while let Ok(more @ 1..) = io::stdin().read(&mut chunk[length..]) {
-                    length += more;
-                    if promptly || length == wanted {
-                        break;
+                while length < wanted && (length == 0 || !promptly) {
+                    match read_input(&mut chunk[length..]) {
+                        Ok(0) => break,
+                        Ok(more) => length += more,
+                        Err(cause) => {
+                            let _ = controls.events.send(Event::InputFailed(cause));
+                            break;
+                        }
                     }
                 }
                 chunk.truncate(length);

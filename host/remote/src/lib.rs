@@ -23,7 +23,7 @@ mod upload;
 
 pub use connection::{Connection, Controls};
 pub use host_files::{Answer, HostFiles, errno};
-pub use input::KeysAsTyped;
+pub use input::{KeysAsTyped, read_input};
 /// The earlier name of [`Request`].
 pub use request::Request as Orders;
 pub use request::{Request, Source};

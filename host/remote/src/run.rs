@@ -150,6 +150,9 @@ impl Run<'_> {
                 }
                 Some(Event::Input(_)) if self.stop.is_some() && self.request.command.is_empty() => {}
                 Some(Event::Input(bytes)) => self.send_input(&bytes)?,
+                Some(Event::InputFailed(cause)) => {
+                    self.remark(format_args!("standard input ends here, since it cannot be read: {cause}"))?;
+                }
                 Some(Event::Interrupt) if !self.started || self.presses.give_up() => {
                     return Err(Error::Interrupted);
                 }
