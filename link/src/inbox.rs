@@ -27,7 +27,7 @@ pub const SIZE: usize = 2 << 20;
 const _: () = assert!(DATA + CAPACITY <= SIZE);
 
 /// How much to put in after `so_far` bytes of a file or a pipe: an eighth of those, in whole chunks. Round trips become
-/// rare, yet a program never waits for much more than it has had. Counts repeat, since nothing else decides.
+/// rare, yet a program never waits for much more than it has had. The writer's speed has no say in it.
 pub fn next_fill(so_far: u64) -> usize {
     (so_far / 8).clamp(CHUNK as u64, CAPACITY as u64) as usize / CHUNK * CHUNK
 }

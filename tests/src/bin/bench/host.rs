@@ -121,7 +121,7 @@ fn beside_others(report: &mut Report, folder: &Path) {
 
 /// `wc -l` does next to nothing with its input, so no program is slowed more by a pipe.
 fn piped(report: &mut Report, folder: &Path) {
-    const MOST: f64 = 1.5;
+    const MOST: f64 = 1.25;
     let input = fs::read(busybox()).unwrap().repeat(16);
     fs::write(folder.join("lines"), &input).unwrap();
     let headings = ["Seconds from a pipe", "From a file", "Ratio", "CPU seconds", "From a file", "Ratio"];
