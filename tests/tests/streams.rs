@@ -138,6 +138,8 @@ fn a_pipe_gives_the_same_bytes_and_reads_by_either_way_in() {
 #[test]
 fn input_arrives_where_a_limit_on_file_size_leaves_no_room_for_an_inbox() {
     let program = compile("console.c", &["-static"]);
+    // The kernel is larger than the limit, so it must be in the cache already.
+    bareperf("run loop 1").ok();
     let output = shell(
         scratch().path(),
         &format!("ulimit -f 2047; echo in | bareperf run {} copy", program.display()),
@@ -162,6 +164,9 @@ fn an_empty_pipe_that_does_not_block_is_not_the_end_of_the_input() {
 fn input_that_cannot_be_read_ends_with_the_reason() {
     let output = shell(scratch().path(), "bareperf run $BUSYBOX wc -c <.");
     assert!(output.text() == "0\n" && output.stderr.contains("cannot be read: Is a directory"), "{output}");
+    // This is what `nohup` gives.
+    let output = shell(scratch().path(), "bareperf run $BUSYBOX wc -c 0>/dev/null");
+    assert!(output.text() == "0\n" && !output.stderr.contains("cannot be read"), "{output}");
 }
 
 /// The pauses fall within a fill of one chunk, and between the chunks of a larger one.

@@ -16,7 +16,8 @@ pub(crate) struct Input {
 /// While this lives, a terminal on standard input hands over each key at once, and does not echo it.
 pub struct KeysAsTyped(Termios);
 
-/// Reads standard input. It waits even if whoever shares that has set `O_NONBLOCK`.
+/// Reads standard input. It waits even if whoever shares that has set `O_NONBLOCK`. One that is closed or not
+/// open for reading, as under `nohup`, is empty.
 pub fn read_input(buffer: &mut [u8]) -> io::Result<usize> {
     loop {
         match io::stdin().read(buffer) {
@@ -35,15 +36,16 @@ impl Input {
         let (requests, queue) = mpsc::channel();
         let promptly = for_prompt || io::stdin().is_terminal();
         std::thread::spawn(move || {
+            let mut has_failed = false;
             for wanted in queue {
                 let (mut chunk, mut length) = (vec![0; wanted], 0);
-                while length < wanted && (length == 0 || !promptly) {
+                while !has_failed && length < wanted && (length == 0 || !promptly) {
                     match read_input(&mut chunk[length..]) {
                         Ok(0) => break,
                         Ok(more) => length += more,
                         Err(cause) => {
                             let _ = controls.events.send(Event::InputFailed(cause));
-                            break;
+                            has_failed = true;
                         }
                     }
                 }
