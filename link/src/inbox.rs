@@ -26,8 +26,25 @@ pub const SIZE: usize = 2 << 20;
 
 const _: () = assert!(DATA + CAPACITY <= SIZE);
 
-/// How much to put in after `so_far` bytes of a file or a pipe: an eighth of those, in whole chunks. Round trips become
-/// rare, yet a program never waits for much more than it has had. The writer's speed has no say in it.
-pub fn next_fill(so_far: u64) -> usize {
-    (so_far / 8).clamp(CHUNK as u64, CAPACITY as u64) as usize / CHUNK * CHUNK
+/// How much to put in when `unanswered` bytes of a file or a pipe have gone since the machine's last output.
+///
+/// That is a chunk or at most an eighth of those, so round trips become rare, yet a program never waits for much more
+/// than it has had. It is a power of two, so a fill ends with each MiB, where a writer may stop and wait for an answer.
+/// The writer's speed has no say in it.
+pub fn next_fill(unanswered: u64) -> usize {
+    1 << (unanswered / 8).clamp(CHUNK as u64, CAPACITY as u64).ilog2()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fills_end_with_each_chunk_of_the_first_mib_and_then_with_each_mib() {
+        let ends = core::iter::successors(Some(0), |&end| Some(end + next_fill(end) as u64));
+        let ends: alloc::vec::Vec<_> = ends.take_while(|&end| end <= 100 << 20).collect();
+        let mut wanted = (0..1 << 20).step_by(CHUNK).chain((1..=100).map(|mib| mib << 20));
+        assert!(wanted.all(|end| ends.contains(&end)), "{ends:?}");
+        assert_eq!(ends.len(), 1 + 16 + 3 * 8 + 92);
+    }
 }

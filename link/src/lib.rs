@@ -5,7 +5,7 @@
 //! | [`bundle`] | What a machine is asked to do, and the files that it needs |
 //! | [`message`] | What the two ends say while it does so, as a stream of checksummed frames |
 //! | [`host_files`] | How a machine reads the host's files on demand |
-//! | [`inbox`] | How an emulated machine gets standard input without copies |
+//! | [`inbox`] | How an emulated machine gets standard input through shared memory |
 //! | [`functions`] | Where the functions of `--inside` are |
 //! | [`snippets`] | The code of `micro`, assembled |
 //! | [`places`] | Where the names of breakpoints are |

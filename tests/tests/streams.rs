@@ -121,18 +121,34 @@ fn a_file_that_cannot_be_written_whole_leaves_the_old_one() {
     }
 }
 
-/// The last machine has no inbox. `dd` counts the reads that fall short, which end with each chunk.
+/// The last machine has no inbox. `dd` counts the reads that fall short, which end with each chunk. Fills grow while
+/// it writes to a file.
 #[test]
 fn a_pipe_gives_the_same_bytes_and_reads_by_either_way_in() {
     let input = Vec::from_iter((0..40 * 16384u32).flat_map(u32::to_le_bytes).chain([1]));
     for machine in ["", "--host-files", "--uefi", "--smp 2 --parallel", "--cpu none"] {
-        let output = bareperf(machine).arg("run").arg(busybox()).words("dd bs=40000").stdin(&*input).ok();
+        let code = "dd bs=40000 of=/tmp/copy; cat /tmp/copy";
+        let output = bareperf(machine).arg("run").arg(busybox()).args(["sh", "-c", code]).stdin(&*input).ok();
         assert!(
             output.stdout == input && output.stderr.contains("40+41 records in"),
             "{machine}: {}",
             output.stderr
         );
     }
+}
+
+/// Requests of a chunk, of 11 chunks and of whole MiBs, each sent once the last is answered.
+#[test]
+fn a_writer_may_wait_for_the_answer_to_each_request() {
+    let chunks = [[1; 20].as_slice(), &[11, 11, 11, 3 * 16, 1, 9 * 16, 1]].concat();
+    let code = "for n; do dd bs=64k count=$n of=/dev/null 2>/dev/null; echo got $n; done";
+    let words = chunks.iter().map(usize::to_string);
+    let mut session = bareperf("run").arg(busybox()).args(["sh", "-c", code, "sh"]).args(words).spawn();
+    for count in &chunks {
+        session.send(vec![0; count << 16]);
+        session.expect(&format!("got {count}\n"));
+    }
+    assert_eq!(session.finish().status, 0);
 }
 
 #[test]
@@ -163,7 +179,10 @@ fn an_empty_pipe_that_does_not_block_is_not_the_end_of_the_input() {
 #[test]
 fn input_that_cannot_be_read_ends_with_the_reason() {
     let output = shell(scratch().path(), "bareperf run $BUSYBOX wc -c <.");
-    assert!(output.text() == "0\n" && output.stderr.contains("cannot be read: Is a directory"), "{output}");
+    let reason = "standard input ends here, since it cannot be read: Is a directory";
+    assert!(output.text() == "0\n" && output.stderr.matches(reason).count() == 1, "{output}");
+    let output = shell(scratch().path(), "bareperf image -o image --results 0 && bareperf --image image <.");
+    assert!(output.status == 0 && output.stderr.matches(reason).count() == 1, "{output}");
     // This is what `nohup` gives.
     let output = shell(scratch().path(), "bareperf run $BUSYBOX wc -c 0>/dev/null");
     assert!(output.text() == "0\n" && !output.stderr.contains("cannot be read"), "{output}");

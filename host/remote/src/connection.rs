@@ -26,7 +26,7 @@ pub(crate) enum Event {
     /// Standard input. Empty at its end.
     Input(Vec<u8>),
     /// The rest of it cannot be read, and is taken to have ended.
-    InputFailed(io::Error),
+    InputFailed(Error),
     Interrupt,
     Abort(String),
 }

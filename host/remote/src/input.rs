@@ -1,15 +1,24 @@
 //! The host's standard input, read only when the machine asks for it.
 
 use crate::connection::{Controls, Event};
+use crate::{Error, transport::Transport};
+use link::inbox;
+use link::message::{CHUNK, ExtraToMachine, ToMachine};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::termios::{self, InputModes, LocalModes, OptionalActions, SpecialCodeIndex, Termios};
+use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Read};
+use std::os::unix::fs::FileExt;
 use std::sync::mpsc::{self, Sender};
 
 /// Answers each request with one [`Event::Input`], and puts the terminal back when dropped.
-pub(crate) struct Input {
+pub(crate) struct Input<'a> {
     requests: Sender<usize>,
+    /// Where the machine wants the bytes that it has asked for, unless that is in a message.
+    inbox: Option<&'a File>,
+    /// How many bytes have gone since the machine's last output.
+    unanswered: u64,
     _terminal: Option<KeysAsTyped>,
 }
 
@@ -18,18 +27,19 @@ pub struct KeysAsTyped(Termios);
 
 /// Reads standard input. It waits even if whoever shares that has set `O_NONBLOCK`. One that is closed or not
 /// open for reading, as under `nohup`, is empty.
-pub fn read_input(buffer: &mut [u8]) -> io::Result<usize> {
+pub fn read_input(buffer: &mut [u8]) -> Result<usize, Error> {
     loop {
         match io::stdin().read(buffer) {
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
-                retry_on_intr(|| poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], None))?;
+                retry_on_intr(|| poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], None))
+                    .map_err(|cause| Error::Input(cause.into()))?;
             }
-            read => return read,
+            read => return read.map_err(Error::Input),
         }
     }
 }
 
-impl Input {
+impl<'a> Input<'a> {
     /// For a prompt, keys go as they are typed. A command gets a file or a pipe in whole chunks, so
     /// that how its writer happened to be scheduled does not change what a program's reads return.
     pub fn start(controls: Controls, for_prompt: bool) -> Self {
@@ -43,8 +53,8 @@ impl Input {
                     match read_input(&mut chunk[length..]) {
                         Ok(0) => break,
                         Ok(more) => length += more,
-                        Err(cause) => {
-                            let _ = controls.events.send(Event::InputFailed(cause));
+                        Err(error) => {
+                            let _ = controls.events.send(Event::InputFailed(error));
                             has_failed = true;
                         }
                     }
@@ -53,12 +63,37 @@ impl Input {
                 let _ = controls.events.send(Event::Input(chunk));
             }
         });
-        Self { requests, _terminal: for_prompt.then(KeysAsTyped::start).flatten() }
+        Self {
+            requests,
+            inbox: None,
+            unanswered: 0,
+            _terminal: for_prompt.then(KeysAsTyped::start).flatten(),
+        }
     }
 
-    /// Asks for `wanted` bytes. Fewer come only from a terminal, for a prompt or at the end.
-    pub fn ask(&self, wanted: usize) {
-        let _ = self.requests.send(wanted);
+    /// Asks for the next fill of `inbox`, or else for a chunk. Less comes only from a terminal, for a prompt or at the end.
+    pub fn ask(&mut self, inbox: Option<&'a File>) {
+        self.inbox = inbox;
+        let _ = self.requests.send(inbox.map_or(CHUNK, |_| inbox::next_fill(self.unanswered)));
+    }
+
+    /// The machine has written to standard output or error, so the writer may be in a dialogue with it.
+    pub fn note_output(&mut self) {
+        self.unanswered = 0;
+    }
+
+    /// Gives the machine the bytes of an [`Event::Input`].
+    pub fn send(&mut self, bytes: &[u8], transport: &mut Transport<'_>) -> Result<(), Error> {
+        self.unanswered += bytes.len() as u64;
+        match self.inbox.filter(|_| !bytes.is_empty()) {
+            Some(memory) => {
+                let written = memory.write_all_at(bytes, inbox::DATA as u64);
+                written.map_err(|cause| Error::Write("the machine's standard input".into(), cause))?;
+                transport.send_extra(ExtraToMachine::InboxFilled(bytes.len() as u32), &[]);
+            }
+            None => transport.send(ToMachine::Input, bytes),
+        }
+        Ok(())
     }
 }
 

@@ -37,6 +37,9 @@ pub enum Error {
     /// A file that the machine needs cannot be read.
     #[error("cannot read {0}: {1}")]
     Read(PathBuf, io::Error),
+    /// The rest of standard input cannot be read. The run goes on.
+    #[error("standard input ends here, since it cannot be read: {0}")]
+    Input(io::Error),
     /// A result cannot be written.
     #[error("cannot write {0}: {1}")]
     Write(PathBuf, io::Error),

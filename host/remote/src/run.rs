@@ -6,14 +6,11 @@ use crate::output::{self, Presses, Writer};
 use crate::{Error, Request, download::Downloads, input::Input, stop::Stop};
 use crate::{transport::Transport, upload::Uploads};
 use indicatif::{BinaryBytes, ProgressBar, ProgressFinish, ProgressStyle};
-use link::message::{
-    CHUNK, Decoder, ExtraToHost, ExtraToMachine, KNOWS_MISSED, MAX_FRAME, ToHost, ToMachine,
-};
+use link::message::{Decoder, ExtraToHost, ExtraToMachine, KNOWS_MISSED, MAX_FRAME, ToHost, ToMachine};
 use std::ffi::OsStr;
 use std::fmt::Display;
-use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::unix::{ffi::OsStrExt, fs::FileExt};
+use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, Instant};
 
 /// How long an emulated machine may take to boot, on a host that may be very busy.
@@ -31,10 +28,7 @@ struct Run<'a> {
     start: Instant,
     timeout: Option<Duration>,
     transport: Transport<'a>,
-    input: Input,
-    input_bytes: u64,
-    /// There once the machine has asked for its input in it.
-    inbox: Option<&'a File>,
+    input: Input<'a>,
     /// None once the stream has failed.
     stdout: Option<Writer>,
     stderr: Option<Writer>,
@@ -78,8 +72,6 @@ pub(crate) fn run(
         timeout,
         transport,
         input: Input::start(connection.controls(), request.command.is_empty()),
-        input_bytes: 0,
-        inbox: None,
         stdout: Some(writer.clone()),
         stderr: Some(writer.clone()),
         uploads: Uploads::new(request, offered),
@@ -149,10 +141,8 @@ impl Run<'_> {
                     }
                 }
                 Some(Event::Input(_)) if self.stop.is_some() && self.request.command.is_empty() => {}
-                Some(Event::Input(bytes)) => self.send_input(&bytes)?,
-                Some(Event::InputFailed(cause)) => {
-                    self.remark(format_args!("standard input ends here, since it cannot be read: {cause}"))?;
-                }
+                Some(Event::Input(bytes)) => self.input.send(&bytes, &mut self.transport)?,
+                Some(Event::InputFailed(error)) => self.remark(error)?,
                 Some(Event::Interrupt) if !self.started || self.presses.give_up() => {
                     return Err(Error::Interrupted);
                 }
@@ -161,19 +151,6 @@ impl Run<'_> {
                 Some(Event::Closed) => return Err(Error::Closed),
             }
         }
-    }
-
-    fn send_input(&mut self, bytes: &[u8]) -> Result<(), Error> {
-        self.input_bytes += bytes.len() as u64;
-        match self.inbox.filter(|_| !bytes.is_empty()) {
-            Some(inbox) => {
-                let written = inbox.write_all_at(bytes, link::inbox::DATA as u64);
-                written.map_err(|cause| Error::Write("the machine's standard input".into(), cause))?;
-                self.transport.send_extra(ExtraToMachine::InboxFilled(bytes.len() as u32), &[]);
-            }
-            None => self.transport.send(ToMachine::Input, bytes),
-        }
-        Ok(())
     }
 
     fn has_no_files(&self) -> bool {
@@ -266,10 +243,7 @@ impl Run<'_> {
                 }
                 (ExtraToHost::Question, Some(answers)) => answers.push(data),
                 (ExtraToHost::Append(file), _) => self.downloads.append(file)?,
-                (ExtraToHost::FillInbox, _) => {
-                    self.inbox = self.connection.inbox.as_ref();
-                    self.input.ask(link::inbox::next_fill(self.input_bytes));
-                }
+                (ExtraToHost::FillInbox, _) => self.input.ask(self.connection.inbox.as_ref()),
                 (ExtraToHost::Missed, _) => {
                     let paths =
                         data.split_inclusive(|&byte| byte == 0).filter_map(|path| path.strip_suffix(&[0]));
@@ -294,12 +268,15 @@ impl Run<'_> {
         if !matches!(message, ToHost::Write { .. }) {
             self.progress = None;
         }
+        if matches!(message, ToHost::Stdout | ToHost::Stderr) {
+            self.input.note_output();
+        }
         match message {
             ToHost::Stdout => self.write_stdout(data)?,
             ToHost::Stderr => self.write_stderr(data)?,
             ToHost::Want(wanted) => self.want(&wanted)?,
             ToHost::Started => self.started = true,
-            ToHost::NeedInput => self.input.ask(CHUNK),
+            ToHost::NeedInput => self.input.ask(None),
             ToHost::Create { file, name, below, executable } => {
                 self.downloads.create(self.request, file, (name, below), executable)?;
             }

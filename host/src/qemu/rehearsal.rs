@@ -155,9 +155,7 @@ fn attend(
 
 fn pass_keys(mut keys: PipeWriter, events: &Sender<Event>) -> io::Result<()> {
     let (mut buffer, mut last) = ([0; 1024], b'\n');
-    let tell =
-        |cause: &io::Error| note(format_args!("standard input ends here, since it cannot be read: {cause}"));
-    while let Ok(length @ 1..) = remote::read_input(&mut buffer).inspect_err(tell) {
+    while let Ok(length @ 1..) = remote::read_input(&mut buffer).inspect_err(|error| note(error)) {
         let _ = events.send(Event::Typed);
         keys.write_all(&buffer[..length])?;
         last = buffer[length - 1];
