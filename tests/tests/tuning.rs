@@ -95,6 +95,10 @@ fn a_setting_that_cannot_be_made_is_refused_with_its_cause() {
     let output = bareperf("--cpu kvm-guest --tune prefetch=off stat -- loop")
         .fails("--tune: cannot set the prefetchers");
     assert!(!output.stderr.contains("seconds time elapsed"), "{output}");
+    let folder = scratch();
+    let selftest = bareperf("--cpu kvm-guest --tune prefetch=off selftest -o report").dir(&folder);
+    selftest.fails("--tune: cannot set the prefetchers");
+    assert!(!folder.path().join("report").exists());
     assert_eq!(bareperf("--tune frequency=3GHz run loop").fails("base, max or firmware").status, 129);
 
     let commands = "run loop\ntune frequency=max\ntune cpus=1\nrun loop 9999999 &\ntune cpus=0\n";
