@@ -121,14 +121,12 @@ fn a_file_that_cannot_be_written_whole_leaves_the_old_one() {
     }
 }
 
-/// The last machine has no inbox. `dd` counts the reads that fall short, which end with each chunk. Fills grow while
-/// it writes to a file.
+/// The last machine has no inbox. `dd` counts the reads that fall short, which end with each chunk.
 #[test]
 fn a_pipe_gives_the_same_bytes_and_reads_by_either_way_in() {
     let input = Vec::from_iter((0..40 * 16384u32).flat_map(u32::to_le_bytes).chain([1]));
     for machine in ["", "--host-files", "--uefi", "--smp 2 --parallel", "--cpu none"] {
-        let code = "dd bs=40000 of=/tmp/copy; cat /tmp/copy";
-        let output = bareperf(machine).arg("run").arg(busybox()).args(["sh", "-c", code]).stdin(&*input).ok();
+        let output = bareperf(machine).arg("run").arg(busybox()).words("dd bs=40000").stdin(&*input).ok();
         assert!(
             output.stdout == input && output.stderr.contains("40+41 records in"),
             "{machine}: {}",
@@ -137,10 +135,10 @@ fn a_pipe_gives_the_same_bytes_and_reads_by_either_way_in() {
     }
 }
 
-/// Requests of a chunk, of 11 chunks and of whole MiBs, each sent once the last is answered.
+/// Each request is so many chunks, and is sent once the last is answered.
 #[test]
 fn a_writer_may_wait_for_the_answer_to_each_request() {
-    let chunks = [[1; 20].as_slice(), &[11, 11, 11, 3 * 16, 1, 9 * 16, 1]].concat();
+    let chunks = [1, 1, 17, 1, 33, 48, 145, 1];
     let code = "for n; do dd bs=64k count=$n of=/dev/null 2>/dev/null; echo got $n; done";
     let words = chunks.iter().map(usize::to_string);
     let mut session = bareperf("run").arg(busybox()).args(["sh", "-c", code, "sh"]).args(words).spawn();
@@ -183,12 +181,17 @@ fn input_that_cannot_be_read_ends_with_the_reason() {
     assert!(output.text() == "0\n" && output.stderr.matches(reason).count() == 1, "{output}");
     let output = shell(scratch().path(), "bareperf image -o image --results 0 && bareperf --image image <.");
     assert!(output.status == 0 && output.stderr.matches(reason).count() == 1, "{output}");
+    // Past the end of its stack, every read of a process's memory fails.
+    let code = r#"end=$(sed -n 's/^[0-9a-f]*-\([0-9a-f]*\) .*\[stack]$/\1/p' /proc/$$/maps)
+        { dd bs=1 skip=$((16#$end - 1000)) count=0 && bareperf run $BUSYBOX wc -c; } </proc/$$/mem"#;
+    let output = shell(scratch().path(), code);
+    assert!(output.text() == "1000\n" && output.stderr.matches("cannot be read").count() == 1, "{output}");
     // This is what `nohup` gives.
     let output = shell(scratch().path(), "bareperf run $BUSYBOX wc -c 0>/dev/null");
     assert!(output.text() == "0\n" && !output.stderr.contains("cannot be read"), "{output}");
 }
 
-/// The pauses fall within a fill of one chunk, and between the chunks of a larger one.
+/// The pauses fall within a chunk, and between two.
 #[test]
 fn the_kernels_counts_do_not_depend_on_how_fast_a_pipe_is_written() {
     let counts = ["0", "1"].map(|pause| {
@@ -204,14 +207,15 @@ fn the_kernels_counts_do_not_depend_on_how_fast_a_pipe_is_written() {
     assert_eq!(counts[0], counts[1]);
 }
 
-/// Messages would take the machine an instruction or more for each byte, and the program two switches for each of 256 chunks.
+/// Messages take the machine about two instructions for each byte. The inbox takes 10,000 for each chunk, a 13th of that.
 #[test]
 fn piped_input_comes_through_the_inbox() {
-    for (scope, event, most) in [("-a", "instructions:k", 2 << 20), ("", "context-switches", 256)] {
-        let stat = bareperf(&format!("stat -x, {scope} -e {event} --")).arg(busybox());
-        let output = stat.words("dd bs=64k of=/dev/null").stdin(vec![0; 16 << 20]).ok();
-        assert!(output.stderr.contains("256+0 records in") && output.count(event) < most, "{output}");
-    }
+    let stat = bareperf("stat -x, -a -e instructions:k --").arg(busybox());
+    let output = stat.words("dd bs=64k of=/dev/null").stdin(vec![0; 16 << 20]).ok();
+    assert!(
+        output.stderr.contains("256+0 records in") && output.count("instructions:k") < 4 << 20,
+        "{output}"
+    );
 }
 
 #[test]

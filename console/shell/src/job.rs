@@ -8,7 +8,6 @@ use console::{Exit, Io, IoError, Machine, OutputFile, Stream};
 use core::sync::atomic::{AtomicU32, Ordering};
 use core::task::{Poll, Waker};
 use link::bundle::Manifest;
-use link::message::CHUNK;
 use spin::Mutex;
 
 /// Where a job's standard input comes from.
@@ -73,7 +72,7 @@ impl Io for Job {
             return Poll::Ready(Ok(0));
         }
         if let Some(inbox) = self.channel.kernel.inbox().filter(|_| !state.in_inbox.is_empty()) {
-            let length = buffer.len().min(state.in_inbox.len()).min(CHUNK - state.in_inbox.start % CHUNK);
+            let length = buffer.len().min(state.in_inbox.len());
             inbox.read(state.in_inbox.start, &mut buffer[..length]);
             state.in_inbox.start += length;
             return Poll::Ready(Ok(length));

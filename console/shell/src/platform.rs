@@ -77,7 +77,7 @@ pub trait Kernel: Send + Sync {
 
 /// Memory that the host fills with standard input.
 pub trait Inbox {
-    /// Fills `buffer` with the input from `offset` on. It ends within the [capacity](link::inbox::CAPACITY).
+    /// Fills `buffer` with the input from `offset` on. It ends within a [chunk](link::message::CHUNK).
     fn read(&self, offset: usize, buffer: &mut [u8]);
 }
 

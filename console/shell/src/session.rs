@@ -139,7 +139,7 @@ impl Session {
     /// Takes the host's answer to `FillInbox`.
     pub fn inbox_filled(&mut self, length: usize) {
         self.asked = false;
-        let filled = 0..length.min(link::inbox::CAPACITY);
+        let filled = 0..length.min(CHUNK);
         self.channel.update(|state| (state.in_inbox, state.input_wanted) = (filled, false));
     }
 

@@ -14,11 +14,9 @@ use std::sync::mpsc::{self, Sender};
 
 /// Answers each request with one [`Event::Input`], and puts the terminal back when dropped.
 pub(crate) struct Input<'a> {
-    requests: Sender<usize>,
+    requests: Sender<()>,
     /// Where the machine wants the bytes that it has asked for, unless that is in a message.
     inbox: Option<&'a File>,
-    /// How many bytes have gone since the machine's last output.
-    unanswered: u64,
     _terminal: Option<KeysAsTyped>,
 }
 
@@ -47,9 +45,9 @@ impl<'a> Input<'a> {
         let promptly = for_prompt || io::stdin().is_terminal();
         std::thread::spawn(move || {
             let mut has_failed = false;
-            for wanted in queue {
-                let (mut chunk, mut length) = (vec![0; wanted], 0);
-                while !has_failed && length < wanted && (length == 0 || !promptly) {
+            for () in queue {
+                let (mut chunk, mut length) = (vec![0; CHUNK], 0);
+                while !has_failed && length < CHUNK && (length == 0 || !promptly) {
                     match read_input(&mut chunk[length..]) {
                         Ok(0) => break,
                         Ok(more) => length += more,
@@ -63,28 +61,17 @@ impl<'a> Input<'a> {
                 let _ = controls.events.send(Event::Input(chunk));
             }
         });
-        Self {
-            requests,
-            inbox: None,
-            unanswered: 0,
-            _terminal: for_prompt.then(KeysAsTyped::start).flatten(),
-        }
+        Self { requests, inbox: None, _terminal: for_prompt.then(KeysAsTyped::start).flatten() }
     }
 
-    /// Asks for the next fill of `inbox`, or else for a chunk. Less comes only from a terminal, for a prompt or at the end.
+    /// Asks for a chunk, which is to go in `inbox` or else in a message. Less comes only from a terminal, for a prompt or at the end.
     pub fn ask(&mut self, inbox: Option<&'a File>) {
         self.inbox = inbox;
-        let _ = self.requests.send(inbox.map_or(CHUNK, |_| inbox::next_fill(self.unanswered)));
-    }
-
-    /// The machine has written to standard output or error, so the writer may be in a dialogue with it.
-    pub fn note_output(&mut self) {
-        self.unanswered = 0;
+        let _ = self.requests.send(());
     }
 
     /// Gives the machine the bytes of an [`Event::Input`].
-    pub fn send(&mut self, bytes: &[u8], transport: &mut Transport<'_>) -> Result<(), Error> {
-        self.unanswered += bytes.len() as u64;
+    pub fn send(&self, bytes: &[u8], transport: &mut Transport<'_>) -> Result<(), Error> {
         match self.inbox.filter(|_| !bytes.is_empty()) {
             Some(memory) => {
                 let written = memory.write_all_at(bytes, inbox::DATA as u64);

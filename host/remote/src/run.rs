@@ -268,9 +268,6 @@ impl Run<'_> {
         if !matches!(message, ToHost::Write { .. }) {
             self.progress = None;
         }
-        if matches!(message, ToHost::Stdout | ToHost::Stderr) {
-            self.input.note_output();
-        }
         match message {
             ToHost::Stdout => self.write_stdout(data)?,
             ToHost::Stderr => self.write_stderr(data)?,

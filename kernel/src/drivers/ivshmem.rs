@@ -6,7 +6,7 @@ use crate::drivers::pci::{self, Config};
 use crate::sync::SpinLock;
 use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use link::host_files::window::{ANSWERS, DOORBELL, MAGIC, QUESTION, Word};
-use link::inbox;
+use link::{inbox, message::CHUNK};
 use pci_types::{Bar, EndpointHeader};
 use x86_64::instructions::port::Port;
 
@@ -50,8 +50,8 @@ fn map(mut device: EndpointHeader) -> Option<(usize, u64)> {
 
 impl shell::Inbox for Inbox {
     fn read(&self, offset: usize, buffer: &mut [u8]) {
-        let offset = offset.min(inbox::CAPACITY);
-        let length = buffer.len().min(inbox::CAPACITY - offset);
+        let offset = offset.min(CHUNK);
+        let length = buffer.len().min(CHUNK - offset);
         let input = core::ptr::with_exposed_provenance::<u8>(self.0 + offset);
         // SAFETY: the bytes lie in the inbox, which is mapped for good, and no reference points into it.
         unsafe { input.copy_to_nonoverlapping(buffer.as_mut_ptr(), length) };

@@ -60,7 +60,7 @@ pub fn emulator(report: &mut Report) {
             timed(|| _ = machine.words(command).arg("--").args(program).dir(&folder).deadline(900).ok())
         };
         // The commands of a round share its run without the plugin.
-        let rounds = [(); 3].map(|()| {
+        let rounds = [(); 5].map(|()| {
             let base = time(bareperf("--qemu").arg(&bare), "run");
             COMMANDS.map(|(command, _)| [time(bareperf(""), command), base])
         });
@@ -119,7 +119,7 @@ fn beside_others(report: &mut Report, folder: &Path) {
     row("`busybox sha256sum` on a small file", "Linux, booted for `perf stat`", paired(3, [&ours, &theirs]));
 }
 
-/// `wc -l` does next to nothing with its input, so no program is slowed more by a pipe.
+/// A pipe adds the same time for each chunk, so it shows most in programs that do little with their input.
 fn piped(report: &mut Report, folder: &Path) {
     const MOST: f64 = 1.25;
     let input = fs::read(busybox()).unwrap().repeat(16);
@@ -129,11 +129,16 @@ fn piped(report: &mut Report, folder: &Path) {
         &[&["Counting the instructions of"], &headings[..], &["More ms for each MB", "Ratio at most"]]
             .concat(),
     );
-    for program in ["wc -l", "md5sum"] {
+    for program in ["wc -l", "md5sum", "cat"] {
         let counted = |words: &str| counting(folder).words(program).words(words);
-        let answer = |run: Run| run.ok().text().split_whitespace().next().map(String::from);
+        // Given a file, some print its name last.
+        let answer = |run: Run| {
+            let output = run.ok().stdout;
+            let name = [&b"lines\n"[..], b"-\n"].into_iter().find_map(|name| output.strip_suffix(name));
+            name.unwrap_or(&output).trim_ascii_end().to_vec()
+        };
         let expected = answer(Run::new(busybox()).words(program).arg("lines").dir(folder));
-        let run = |run: Run| assert_eq!(answer(run), expected);
+        let run = |run: Run| assert!(answer(run) == expected, "{program}");
         let times = paired(5, [&|| run(counted("").stdin(&*input)), &|| run(counted("lines"))]);
         let (megabytes, [piped, filed]) = (input.len() as f64 / 1e6, times.map(|time| time.elapsed));
         let job = format!("`{program}` on {megabytes:.0} MB");
